@@ -1,0 +1,54 @@
+"""Edit and compress the attention of Hugging Face language models.
+
+The names below are the whole public interface. They load on first use, so that importing the package stays quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from headshear.core.errors import HeadshearError, HeadshearWarning, InputError, RunError
+
+if TYPE_CHECKING:
+    from headshear.compress.calibration import Calibration
+    from headshear.compress.recovery import Recover
+    from headshear.core.checkpoints import load
+    from headshear.editors import LowRank, MlpWidth, Rope, TopN
+    from headshear.recipes.api import apply, edited, perplexity, save
+
+__version__ = "0.1.0"
+__all__ = [
+    "Calibration",
+    "HeadshearError",
+    "HeadshearWarning",
+    "InputError",
+    "LowRank",
+    "MlpWidth",
+    "Recover",
+    "Rope",
+    "RunError",
+    "TopN",
+    "apply",
+    "edited",
+    "load",
+    "perplexity",
+    "save",
+]
+
+_HOMES = {
+    "compress.calibration": ("Calibration",),
+    "compress.recovery": ("Recover",),
+    "core.checkpoints": ("load",),
+    "editors": ("LowRank", "MlpWidth", "Rope", "TopN"),
+    "recipes.api": ("apply", "edited", "perplexity", "save"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"headshear.{home}"), name)
+    raise AttributeError(f"module 'headshear' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from headshear.cli.app import main
+
+main()

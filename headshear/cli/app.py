@@ -1,0 +1,36 @@
+"""The headshear command."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+import headshear
+from headshear.cli import editing, evaluation
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("compress")(editing.compress)
+app.command("run")(editing.run)
+app.command("recipes")(editing.recipes)
+app.command("eval")(evaluation.evaluate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"headshear {headshear.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Edit and compress the attention of Hugging Face language models."""
+
+
+def main() -> None:
+    # A scheduler's polite kill then cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="headshear")

@@ -1,0 +1,144 @@
+"""The flags that commands share, and how every command ends."""
+
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+import typer
+
+from headshear.cli.display import print_report, reporting, say
+from headshear.core.errors import HeadshearError, InputError, first_line
+
+if TYPE_CHECKING:
+    from headshear.core.options import Compute
+    from headshear.recipes.job import Job
+    from headshear.recipes.outcome import Outcome
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder or a Hub repository.")]
+TextFlag = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="A file, a folder, a Hub data set, or wikitext2, c4 or pydoc (the default)."),
+]
+SamplesFlag = Annotated[int | None, typer.Option(help="Windows of text to use.")]
+SeqLenFlag = Annotated[int | None, typer.Option(help="Tokens in a window.")]
+ColumnFlag = Annotated[str | None, typer.Option(help="The column that holds the text, if it has an unusual name.")]
+BaselineFlag = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A model to compare with, usually the original.")
+]
+
+
+def _shared(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Shared options")
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """The flags that the user set. The rest keep the defaults of the options that they fill."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class DisplayFlags:
+    json: Annotated[bool, _shared("--json", help="Print the results as JSON.")] = False
+    quiet: Annotated[bool, _shared("--quiet", "-q", help="Show no progress.")] = False
+    verbose: Annotated[bool, _shared("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")] = False
+
+
+@dataclass(frozen=True)
+class OutputFlags(DisplayFlags):
+    output: Annotated[Path | None, _shared("--output", "-o", metavar="DIR", help="The folder to write.")] = None
+    overwrite: Annotated[bool, _shared("--overwrite", help="Replace an earlier output, once the new one is whole.")] = (
+        False
+    )
+    dry_run: Annotated[bool, _shared("--dry-run", help="Check the request, and load no weights.")] = False
+
+
+@dataclass(frozen=True)
+class ModelFlags(OutputFlags):
+    device: Annotated[str, _shared(help="auto, cpu, cuda, cuda:N or mps.")] = "auto"
+    dtype: Annotated[str | None, _shared(help="Precision to compute in: auto, float32, bfloat16 or float16.")] = None
+    batch_size: Annotated[int | None, _shared(help="Windows or rows in a batch. Chosen for the device by default.")] = (
+        None
+    )
+    revision: Annotated[str | None, _shared(help="A branch, tag or commit of a Hub model.")] = None
+    seed: Annotated[int | None, _shared(help="Seed of everything random. 0 by default.")] = None
+    trust_remote_code: Annotated[bool, _shared("--trust-remote-code", help="Let a tokenizer's own code run.")] = False
+
+    def job(self) -> "Job":
+        from headshear.recipes.job import Job
+
+        return Job(self.output, self.overwrite, self.device, self.batch_size, self.trust_remote_code, self.dry_run)
+
+    def compute(self) -> "Compute":
+        from headshear.core.options import Compute, parse
+
+        return parse(Compute, given(dtype=self.dtype, batch_size=self.batch_size, seed=self.seed))
+
+    def recipe_overrides(self) -> dict[str, Any]:
+        return given(revision=self.revision, seed=self.seed, dtype=self.dtype)
+
+
+def _show(outcome: "Outcome", flags: DisplayFlags) -> None:
+    from headshear.core.folders import to_json
+
+    if flags.json:
+        sys.stdout.write(to_json(outcome.results))
+    else:
+        print_report(outcome.report)
+    if isinstance(flags, OutputFlags) and flags.output and not (flags.quiet or flags.dry_run):
+        say(f"\nWrote {flags.output}")
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, HeadshearError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{first_line(error)}. Check the path, its permissions and the free disk space."
+    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+        return "out of memory. Lower --batch-size or --seq-len; --dry-run estimates the need."
+    return f"{type(error).__name__}: {first_line(error)}. Run again with -v for the traceback."
+
+
+def command(function: Callable[..., "Outcome | str"]) -> Callable[..., None]:
+    """Make a command of a function whose first parameter is one of the flag classes above.
+
+    The class's fields become flags. The outcome or text that it returns is printed, and
+    an error becomes a message and an exit status.
+    """
+    first, *own = inspect.signature(function).parameters.values()
+    hints = get_type_hints(first.annotation, include_extras=True)
+    shared = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=getattr(first.annotation, name), annotation=hint
+        )
+        for name, hint in reversed(hints.items())
+    ]
+
+    @functools.wraps(function)
+    def run(**values: Any) -> None:
+        flags = first.annotation(**{name: values.pop(name) for name in hints})
+        try:
+            # Some libraries print as they work, and stdout is for results alone.
+            with reporting(flags.quiet, flags.verbose), redirect_stdout(sys.stderr):
+                outcome = function(flags, **values)
+            if isinstance(outcome, str):
+                sys.stdout.write(outcome)
+            else:
+                _show(outcome, flags)
+        except KeyboardInterrupt:
+            say("Interrupted. Nothing was replaced; the same command picks up what is cached.")
+            raise typer.Exit(130) from None
+        except Exception as error:
+            if flags.verbose and not isinstance(error, InputError):
+                traceback.print_exc()
+            say(f"error: {_failure(error)}", "red")
+            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    return run

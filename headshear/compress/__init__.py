@@ -1,0 +1,1 @@
+"""The mathematics of compression: calibration statistics, factorisers, budget allocation and recovery."""

@@ -1,0 +1,124 @@
+"""The text that edits measure a model on, and a memory of what has been worked out from it."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from headshear.core.anatomy import Model, Tokenizer
+from headshear.core.cache import cached, key_digest, model_digest, tensor_digest
+from headshear.core.decoding import sample_windows
+from headshear.core.devices import dtype_name, pick_dtype
+from headshear.core.errors import InputError, warn
+from headshear.core.options import Compute, Count, Location, Options
+from headshear.core.progress import log
+from headshear.core.text.sources import SELF, find_source
+from headshear.core.text.windows import adds_bos, spread_windows, window_length, with_bos
+
+Result = TypeVar("Result")
+# Part of every cache key. Raise it whenever a cached measurement changes its meaning.
+_MEASUREMENT_VERSION = 1
+# One window in this many is held out where a choice has to be judged on unseen text.
+_HELD_OUT_EVERY = 8
+
+
+class Calibration(Options):
+    """The calibration text: `samples` windows of `seq_len` tokens, spread evenly over `text`."""
+
+    text: Location = SELF
+    samples: Count = 32
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    column: str | None = None
+    # Windows of the model's own text to add. By default half of `samples` when MLPs are narrowed, and else none.
+    sampled: Annotated[int, Field(ge=0)] | None = None
+    # What a saved recipe recorded of its text. A different text draws a warning.
+    sha256: str | None = None
+
+    def check(self) -> None:
+        if self.text != SELF:
+            find_source(self.text, "calibration", self.column)
+
+
+def hold_out(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """(windows to fit on, windows to judge on), both spread over the text."""
+    if len(windows) < 2:
+        raise InputError("calibration: one window cannot be split to hold text out. Give more text or more samples.")
+    every = min(_HELD_OUT_EVERY, len(windows))
+    held = torch.arange(len(windows)) % every == every // 2
+    return windows[~held], windows[held]
+
+
+class Calibrator:
+    """Supplies calibration windows on first use, so that edits which need no text read none."""
+
+    def __init__(self, options: Calibration, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.options, self.compute, self._tokenizer = options, compute, tokenizer
+        # What was read, in a form fit to record. None until something has been.
+        self.resolved: Calibration | None = None
+        self._windows: dict[int, Tensor] = {}
+        self._latest: tuple[str, Any] | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError("This edit measures the model on text. Pass tokenizer=... as well.")
+        return self._tokenizer
+
+    def read_so_far(self) -> list[Tensor]:
+        return list(self._windows.values())
+
+    def _sampled(self, model: Model, count: int, length: int) -> Tensor:
+        key = self.key(model) | {"count": count, "length": length, "tokenizer": len(self.tokenizer)}
+        sample = lambda: {"windows": sample_windows(model, self.tokenizer, count, length, self.compute)}  # noqa: E731
+        return cached("samples", key, sample)["windows"].clone()
+
+    def _with_bos(self, windows: Tensor) -> Tensor:
+        return with_bos(windows, self.tokenizer) if adds_bos(self.tokenizer) else windows
+
+    def windows(self, model: Model, length: int | None = None) -> Tensor:
+        """Token windows [samples, length] of the chosen text."""
+        options = self.options
+        length = length or window_length(options.seq_len, model.config)
+        if length not in self._windows:
+            if options.text == SELF:
+                log.info("Calibrating on %d x %d tokens that the model samples itself.", options.samples, length)
+                windows, self.resolved = self._sampled(model, options.samples, length), options
+            else:
+                source = find_source(options.text, "calibration", options.column)
+                windows, digest = spread_windows(source, self.tokenizer, options.samples, length)
+                log.info("Calibrating on %d x %d tokens of %s.", *windows.shape, source.name)
+                if options.sha256 not in (None, digest):
+                    warn(f"{source.name} is not the text that the recipe recorded, so the result will differ.")
+                self.resolved = options.model_copy(update={"text": source.name, "sha256": digest})
+            self._windows[length] = self._with_bos(windows)
+        return self._windows[length]
+
+    def widened(self, model: Model, windows: Tensor, by_default: bool) -> Tensor:
+        """`windows` and some of the model's own text, which keeps a fit from favouring one domain."""
+        count = self.options.sampled
+        if count is None:
+            count = self.options.samples // 2 if by_default and self.options.text != SELF else 0
+        if not count:
+            return windows
+        log.info("Adding %d windows that the model samples itself.", count)
+        return torch.cat([windows, self._with_bos(self._sampled(model, count, windows.shape[1]))])
+
+    def key(self, model: Model, windows: Tensor | None = None) -> dict[str, Any]:
+        """Everything that a measurement of `model` on `windows` depends on."""
+        return {
+            "version": _MEASUREMENT_VERSION,
+            "model": model_digest(model),
+            "windows": None if windows is None else tensor_digest([("windows", windows)]),
+            "dtype": dtype_name(pick_dtype(model, self.compute)),
+            "seed": self.compute.seed,
+        }
+
+    def remember(self, key: dict[str, Any], work: Callable[[], Result]) -> Result:
+        """`work()`, unless it was also the last work done. A sweep over budgets then decomposes once."""
+        digest = key_digest(key)
+        if self._latest is None or self._latest[0] != digest:
+            self._latest = None
+            self._latest = digest, work()
+        return self._latest[1]

@@ -1,0 +1,87 @@
+"""From a model and calibration windows to a plan that meets a parameter budget."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from headshear.compress.allocation import allocate, allocate_uniformly
+from headshear.compress.calibration import Calibrator
+from headshear.compress.drift import correct_drift
+from headshear.compress.probes import corrected, probe_units
+from headshear.compress.statistics import measure_moments
+from headshear.compress.units import Unit, make_unit
+from headshear.core.anatomy import Layer, Model
+from headshear.core.cache import cached
+from headshear.core.plans import Plan
+from headshear.core.progress import track
+
+Weighting = Literal["fisher", "whitened", "svd"]
+# For each unit, as (layer index, name), the parameters that each of its sizes would save.
+Offers = dict[tuple[int, str], dict[int, int]]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Units that are measured and decomposed, so that any budget is only a choice among their options."""
+
+    model: Model
+    calibrator: Calibrator
+    weighting: Weighting
+    units: list[Unit]
+    windows: Tensor | None
+    moments: dict[str, Tensor] | None
+
+    @classmethod
+    def prepare(
+        cls, model: Model, calibrator: Calibrator, offers: Offers, weighting: Weighting, windows: Tensor | None
+    ) -> "Planner":
+        """`windows` may be None for the svd weighting alone, which measures nothing."""
+        sites = sorted({(index, "qk" if name in ("q", "k") else name) for index, name in offers})
+        key = calibrator.key(model, windows) | {"sites": sites, "weighting": weighting}
+        plan_key = key | {"offers": list(offers.items())}
+
+        def measure() -> dict[str, Tensor]:
+            assert windows is not None
+            layers = [(Layer(model, index), part) for index, part in sites]
+            return measure_moments(model, layers, windows, calibrator.compute, with_gradients=weighting == "fisher")
+
+        def decompose() -> "Planner":
+            moments = None if weighting == "svd" else cached("statistics", key, measure)
+            units = [
+                make_unit(Layer(model, index), name, moments, savings)
+                for (index, name), savings in track(offers.items(), "Decomposing")
+            ]
+            if weighting == "fisher" and any(len(unit.sizes) > 1 for unit in units):
+                assert windows is not None
+                probes = cached("probes", plan_key, lambda: probe_units(model, units, windows, calibrator.compute))
+                units = [
+                    corrected(unit, *probe) for unit, probe in zip(units, probes["divergences"].tolist(), strict=True)
+                ]
+            return cls(model, calibrator, weighting, units, windows, moments)
+
+        return calibrator.remember(plan_key | {"object": id(model)}, decompose)
+
+    def for_budget(self, budget: int, drift: bool, uniform: bool) -> Plan:
+        curves = [unit.curve for unit in self.units]
+        if not uniform:
+            return self.for_options(allocate(curves, budget), drift)
+        sizes = [unit.layer.size(unit.name) for unit in self.units]
+        return self.for_options(allocate_uniformly(curves, sizes, budget), drift)
+
+    @torch.no_grad()
+    def for_options(self, options: list[int], drift: bool) -> Plan:
+        """The plan in which each unit takes that option of its curve."""
+        plan = Plan()
+        chosen = [(unit, option) for unit, option in zip(self.units, options, strict=True) if option]
+        for unit, option in track(chosen, "Solving"):
+            plan.add(unit.layer.index, *unit.solve(unit.sizes[option - 1]))
+        first_cut = min(plan.settings, default=0)
+        mlps = [unit.layer.index for unit in self.units if unit.name == "mlp" and unit.layer.index >= first_cut]
+        if drift and chosen and mlps and self.weighting == "fisher":
+            assert self.moments is not None
+            assert self.windows is not None
+            weights = {index: self.moments[f"{index}.mlp.weights"] for index in mlps}
+            correct_drift(self.model, plan, self.windows, weights, self.calibrator.compute)
+        return plan

@@ -1,0 +1,185 @@
+"""Recovery: distilling the original model into the edited one, without adding parameters."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from headshear.compress.calibration import Calibrator, hold_out
+from headshear.compress.optimizer import KroneckerPolyak
+from headshear.core.anatomy import Model
+from headshear.core.cache import cache_path, model_digest, read_entry, write_entry
+from headshear.core.devices import dtype_name, pick_dtype
+from headshear.core.errors import InputError, warn
+from headshear.core.logits import Head, Predictions, embed, final_hidden, predict, require_finite, score
+from headshear.core.options import Compute, Count, Options
+from headshear.core.plans import Plan, installed
+from headshear.core.progress import log, shown_by, track
+from headshear.core.training import Projection, Student, projections, training
+
+# Held-out checks in one run. Each also saves the state that a killed run resumes from.
+_CHECKS = 4
+
+
+class Recover(Options):
+    """Train for `steps` steps of one window each. The best step on held-out calibration text is kept.
+
+    `method` "weights" trains the matrices that the edits made; "lora" trains adapters of `rank` on every projection
+    and merges them; "auto" takes the first where edits removed parameters.
+    """
+
+    steps: Count = 64
+    method: Literal["auto", "weights", "lora"] = "auto"
+    rank: Count = 16
+    # The share of a window's divergence that the first step aims to remove. It falls linearly to 0.
+    step_size: Annotated[float, Field(gt=0, le=2)] = 1.0
+
+
+class Teacher:
+    """The original's predictions, taken before any edit, so that training needs no second model."""
+
+    def __init__(self, model: Model, calibrator: Calibrator) -> None:
+        fitted, held_out = hold_out(calibrator.windows(model))
+        windows = torch.cat([calibrator.widened(model, fitted, by_default=True), held_out])
+        everything = predict(model, windows, calibrator.compute, phase="Recording the original")
+        self.training, self.held_out = (
+            replace(everything, windows=everything.windows[part], hidden=everything.hidden[part])
+            for part in (slice(-len(held_out)), slice(-len(held_out), None))
+        )
+        self.key = calibrator.key(model, windows)
+        self.parameters = list(model.parameters())
+
+
+@torch.no_grad()
+def divergence_and_gradient(head: Head, hidden: Tensor, teacher: Predictions, window: int) -> tuple[float, Tensor]:
+    """The mean KL(teacher || student) over a window's states [targets, hidden], and its gradient at them."""
+    total, gradient = 0.0, torch.empty_like(hidden)
+    for rows in head.chunks(len(hidden)):
+        logits = head.logits(hidden[rows])
+        ours, theirs = logits.log_softmax(-1), teacher.head.log_probabilities(teacher.hidden[window, rows])
+        wanted = theirs.exp()
+        total += float(theirs.sub_(ours).mul_(wanted).sum())
+        errors = ours.exp_().sub_(wanted)
+        if head.softcap is not None:
+            errors *= 1 - (logits / head.softcap) ** 2
+        gradient[rows] = errors.to(head.weight.dtype) @ head.weight
+    return total / len(hidden), gradient / len(hidden)
+
+
+def _held_out_divergence(model: Model, teacher: Teacher, compute: Compute) -> float:
+    with shown_by(None):
+        divergences = score(predict(model, teacher.held_out.windows, compute), teacher.held_out)[1]
+    assert divergences is not None
+    return divergences.mean().item()
+
+
+class _Run:
+    """The state of one training run, all of which is saved at each check."""
+
+    def __init__(self, student: Student, path: Path, start: float) -> None:
+        self.matrices, self.path = student.matrices, path
+        self.optimizer = KroneckerPolyak(self.matrices.values(), lr=0.0)
+        # The held-out divergence at each check, as (step, value).
+        self.checks = [(0, start)]
+        self.best: dict[str, Tensor] = {}
+
+    def check(self, step: int, divergence: float) -> None:
+        if divergence < min(value for _, value in self.checks):
+            self.best = {name: matrix.detach().clone() for name, matrix in self.matrices.items()}
+        self.checks.append((step, divergence))
+        saved = {"checks": torch.tensor(self.checks, dtype=torch.float64)}
+        for name, matrix in self.matrices.items():
+            state = self.optimizer.state[matrix] | {"now": matrix} | ({"best": self.best[name]} if self.best else {})
+            saved |= {f"{name}/{kind}": torch.as_tensor(values) for kind, values in state.items()}
+        write_entry(self.path, saved)
+
+    def resume(self) -> int:
+        """The number of steps that an earlier run has already taken."""
+        if (saved := read_entry(self.path)) is None:
+            return 0
+        self.checks = [(int(step), value) for step, value in saved.pop("checks").tolist()]
+        for key, values in saved.items():
+            name, kind = key.split("/")
+            matrix = self.matrices[name]
+            if kind == "now":
+                matrix.data.copy_(values)
+            elif kind == "best":
+                self.best[name] = values.to(matrix.device, copy=True)
+            else:
+                self.optimizer.state[matrix][kind] = values.to(matrix.device, copy=True)
+        log.info("Resuming recovery after step %d.", self.checks[-1][0])
+        return self.checks[-1][0]
+
+
+def _train(model: Model, teacher: Teacher, options: Recover, compute: Compute, run: _Run) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=model.device.type == "cpu", device_placement=False)
+    order = torch.randperm(len(teacher.training.windows), generator=torch.Generator().manual_seed(compute.seed))
+    checks = {options.steps * part // _CHECKS for part in range(1, _CHECKS + 1)}
+    for step in track(range(run.resume(), options.steps), "Recovering"):
+        window = int(order[(step * accelerator.num_processes + accelerator.process_index) % len(order)])
+        tokens = teacher.training.windows[window, None].to(model.device)
+        hidden = final_hidden(model, embed(model, tokens))[0, :-1]
+        loss, gradient = divergence_and_gradient(Head.of(model), hidden.detach(), teacher.training, window)
+        require_finite(gradient, "The recovery gradient", Head.of(model).weight.dtype)
+        accelerator.backward((hidden * gradient).sum())
+        for matrix in run.matrices.values():
+            matrix.grad = accelerator.reduce(matrix.grad, "mean")
+        mean_loss = float(accelerator.reduce(torch.tensor(loss, device=model.device), "mean"))
+        run.optimizer.param_groups[0]["lr"] = options.step_size * (1 - step / options.steps)
+        with torch.autocast(model.device.type, enabled=False):
+            run.optimizer.step(lambda loss=mean_loss: loss)
+        run.optimizer.zero_grad()
+        if step + 1 in checks:
+            run.check(step + 1, _held_out_divergence(model, teacher, compute))
+
+
+def _what_to_train(model: Model, teacher: Teacher, options: Recover) -> tuple[list[Projection], int | None]:
+    """The projections to train, and the LoRA rank if they are not trained directly."""
+    untouched = {id(parameter) for parameter in teacher.parameters}
+    made = [name for name, module in projections(model).items() if id(module.weight) not in untouched]
+    smaller = sum(map(torch.numel, model.parameters())) < sum(map(torch.numel, teacher.parameters))
+    if options.method == "weights" and not made:
+        raise InputError("recover.method: the edits made no weights to train. Use lora.")
+    if options.method == "weights" or (options.method == "auto" and smaller):
+        return made, None
+    return list(projections(model)), options.rank
+
+
+def recovery_plan(model: Model, teacher: Teacher, options: Recover, compute: Compute) -> Plan:
+    """New weights for the edited `model`, or none if no step beat it on held-out text."""
+    dtype = pick_dtype(model, compute)
+    compute = compute.model_copy(update={"dtype": dtype_name(dtype)})
+    before = _held_out_divergence(model, teacher, compute)
+    path = cache_path("recovery", teacher.key | {"student": model_digest(model), "options": options.model_dump()})
+    trained, rank = _what_to_train(model, teacher, options)
+    with training(model, trained, rank, dtype, compute.seed) as student:
+        run = _Run(student, path, before)
+        _train(model, teacher, options, compute, run)
+        for name, values in run.best.items():
+            student.matrices[name].data = values
+        changes = student.changes() if run.best else {}
+
+    plan, modules = Plan(), projections(model)
+    for (index, name), change in changes.items():
+        plan.add(index, {}, {f"{name}.weight": modules[index, name].weight.detach() + change})
+    # Judged again as it will be saved: merged, and rounded to the checkpoint's dtype.
+    with installed(model, plan):
+        after = _held_out_divergence(model, teacher, compute)
+    best_step = min(run.checks, key=lambda check: check[1])[0]
+    if after >= before:
+        warn("Recovery did not bring the model closer to the original on held-out text, so it changed nothing.")
+        plan, after, best_step = Plan(), before, 0
+    plan.findings = {
+        "method": "weights" if rank is None else "lora",
+        "best_step": best_step,
+        "held_out_kl_before": before,
+        "held_out_kl_after": after,
+        "checks": run.checks,
+    }
+    path.unlink(missing_ok=True)
+    return plan

@@ -1,0 +1,80 @@
+"""Faster CPU routes for two operations, swapped in only while headshear itself runs a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_QUERY_TILE = 128
+# Below this many rows the change of layout costs more than it saves.
+_FEWEST_ROWS = 128
+
+
+def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, in float32 on a CPU as a 1x1 convolution: that reaches oneDNN, which outruns MKL on AMD."""
+    plain = type(weight.data) is Tensor and weight.dtype == inputs.dtype == torch.float32
+    if not plain or inputs.device.type != "cpu" or inputs.numel() < _FEWEST_ROWS * inputs.shape[-1]:
+        return functional.linear(inputs, weight, bias)
+    image = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
+    outputs = functional.conv2d(image, weight[:, :, None, None], bias)
+    return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+
+
+def tiled_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """Attention as plain bfloat16 products over tiles of queries, which beat the fused CPU kernel.
+
+    query: [batch, heads, queries, dim]; key, value: [batch, kv heads, keys, dim]; mask: boolean or None.
+    """
+    batch, heads, _, dim = query.shape
+    query = (query * scale).bfloat16()
+    key, value = key.bfloat16(), value.bfloat16()
+    hidden = torch.finfo(torch.bfloat16).min
+    future = torch.full((_QUERY_TILE, _QUERY_TILE), hidden, dtype=torch.bfloat16).triu_(1) if causal else None
+    outputs = []
+    for index, tile in enumerate(query.split(_QUERY_TILE, 2)):
+        start, size = index * _QUERY_TILE, tile.shape[2]
+        end = start + size if causal else key.shape[2]
+        grouped = tile.reshape(batch, key.shape[1], -1, dim) @ key[:, :, :end].mT
+        # Masking is hidden from autograd: softmax already gives masked scores no gradient.
+        scores = grouped.data.view(batch, heads, size, end)
+        if future is not None:
+            scores[..., start:] += future[:size, :size]
+        elif mask is not None:
+            scores.masked_fill_(~mask[:, :, start : start + size], hidden)
+        outputs.append((grouped.softmax(-1) @ value[:, :, :end]).view(batch, heads, size, -1).transpose(1, 2))
+    return torch.cat(outputs, 1).transpose(1, 2)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout_p or (attn_mask is not None and attn_mask.dtype != torch.bool):
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    return tiled_attention(query, key, value, attn_mask, is_causal, scale or query.shape[-1] ** -0.5)
+
+
+class CpuKernels(TorchFunctionMode):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.routes: dict[Any, Callable[..., Tensor]] = {}
+        if dtype == torch.float32:
+            self.routes[functional.linear] = fast_linear
+        elif dtype == torch.bfloat16:
+            self.routes[functional.scaled_dot_product_attention] = _attention
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.routes.get(func, func)(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""The code that travels with a checkpoint. It imports only torch, transformers and itself."""

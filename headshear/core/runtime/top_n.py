@@ -1,0 +1,149 @@
+"""Attention in which each query keeps only its N best keys (arXiv 2609.37879), a tile of queries at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+# Finite, so that the fully masked rows of left padding give no NaN.
+MASKED = torch.finfo(torch.float32).min
+# Scores held at once: on a CPU, few enough to stay in its cache.
+CPU_TILE_SCORES = 2**21
+ACCELERATOR_TILE_SCORES = 2**26
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a set of heads keeps. With `n` None they keep everything."""
+
+    heads: list[int]
+    n: int | None = None
+    ranking: str = "attention"
+    renormalize: bool = False
+    seed: int = 0
+
+
+def score_tiles(
+    query: Tensor, key: Tensor, mask: Tensor | None, scaling: float, softcap: float | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Masked float32 logits [batch, heads, tile, keys], each cut after the last key that its queries can see.
+
+    query: [batch, heads, queries, dim]; key: [batch, kv heads, keys, dim]; mask: boolean, additive or None.
+    """
+    batch, heads, queries, dim = query.shape
+    keys = key.shape[2]
+    budget = CPU_TILE_SCORES if query.device.type == "cpu" else ACCELERATOR_TILE_SCORES
+    size = max(32, min(128 if query.device.type == "cpu" else queries, budget // (batch * heads * keys)) // 32 * 32)
+    query, key = query.float() * scaling, key.float()
+    for start in range(0, queries, size):
+        rows = slice(start, min(start + size, queries))
+        if mask is None:
+            # No mask means causal from the top left, or that a lone query sees everything.
+            end = keys if queries == 1 else rows.stop
+        else:
+            tile_mask = mask[:, :, rows, :keys]
+            visible = tile_mask if mask.dtype == torch.bool else tile_mask > torch.finfo(mask.dtype).min / 2
+            end = keys - int(visible.flatten(0, 2).any(0).flip(0).int().argmax())
+        grouped = query[:, :, rows].reshape(batch, key.shape[1], -1, dim)
+        scores = (grouped @ key[:, :, :end].mT).view(batch, heads, -1, end)
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        if mask is not None:
+            if mask.dtype != torch.bool:
+                scores = scores + tile_mask[..., :end]
+            scores.masked_fill_(~visible[..., :end], MASKED)
+        elif queries > 1:
+            future = torch.ones(end - start, end - start, dtype=torch.bool, device=query.device).triu_(1)
+            scores[..., start:].masked_fill_(future, MASKED)
+        yield rows, scores
+
+
+def largest(ranks: Tensor, n: int) -> Tensor:
+    """Indices of the n largest values of each row, in any order.
+
+    They all lie in the n groups with the largest maxima, so two short selections replace one long one.
+    """
+    width = ranks.shape[-1]
+    members = int((width / n) ** 0.5)
+    if members < 2 or ranks.device.type != "cpu":
+        return ranks.topk(n, sorted=False).indices
+    groups = width // members
+    grid = ranks[..., : groups * members].unflatten(-1, (members, groups))
+    best_groups = grid.amax(-2).topk(n, sorted=False).indices
+    candidates = (best_groups.unsqueeze(-2) + torch.arange(members)[:, None] * groups).flatten(-2)
+    if groups * members < width:
+        leftover = torch.arange(groups * members, width).expand(*ranks.shape[:-1], -1)
+        candidates = torch.cat([candidates, leftover], -1)
+    return candidates.gather(-1, ranks.gather(-1, candidates).topk(n, sorted=False).indices)
+
+
+def _scramble(values: Tensor) -> Tensor:
+    """A one-to-one mixing of 31-bit integers, the same on every device."""
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        values = (values * multiplier) & 0x7FFFFFFF
+        values = values ^ (values >> 15)
+    return values
+
+
+def _control_ranks(scores: Tensor, rule: Rule, layer: int, positions: Tensor | None) -> Tensor:
+    """Ranks that ignore content. They count visible keys, since padding and trimmed caches shift indices."""
+    visible = scores > MASKED
+    ordinal = visible.cumsum(-1)
+    seen = ordinal[..., -1:]
+    if rule.ranking == "positional":
+        ranks = torch.where(ordinal == 1, seen + 1, ordinal)
+    else:
+        heads = torch.tensor(rule.heads, device=scores.device)[:, None, None]
+        position = seen - 1 if positions is None else positions[:, None, :, None]
+        stream = _scramble(_scramble(heads + 4096 * layer + 1) ^ (rule.seed & 0x7FFFFFFF))
+        ranks = _scramble(_scramble(stream ^ position) ^ (seen - ordinal))
+    return ranks.masked_fill(~visible, -1)
+
+
+def _weighted_values(weights: Tensor, kept: Tensor, value: Tensor) -> Tensor:
+    """Sums of the kept values only. weights, kept: [batch, heads, tile, n]; value: [batch, kv heads, keys, dim]."""
+    batch, kv_heads, keys, dim = value.shape
+    n = kept.shape[-1]
+    first_rows = torch.arange(batch * kv_heads, device=value.device)[:, None, None] * keys
+    rows = (kept.reshape(batch * kv_heads, -1, n) + first_rows).view(-1, n)
+    sums = embedding_bag(rows, value.view(-1, dim), per_sample_weights=weights.reshape(-1, n), mode="sum")
+    return sums.view(*kept.shape[:-1], dim)
+
+
+def top_n_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    rule: Rule,
+    scaling: float,
+    softcap: float | None = None,
+    layer: int = 0,
+    positions: Tensor | None = None,
+) -> Tensor:
+    """The output [batch, heads, queries, dim] of the heads of one rule, computed in float32.
+
+    `positions` [batch, queries] is needed only under a sliding window, where the mask does not reveal them.
+    """
+    batch, heads = query.shape[:2]
+    value = value.float().contiguous()
+    if rule.ranking == "contribution":
+        log_norms = value.detach().norm(dim=-1).clamp_min(1e-30).log().repeat_interleave(heads // value.shape[1], 1)
+    tiles = []
+    for rows, scores in score_tiles(query, key, mask, scaling, softcap):
+        end = scores.shape[-1]
+        if rule.n is None or end <= rule.n:
+            grouped = scores.softmax(-1).view(batch, value.shape[1], -1, end) @ value[:, :, :end]
+            tiles.append(grouped.view(batch, heads, -1, value.shape[-1]))
+            continue
+        ranks = scores.detach()
+        if rule.ranking == "contribution":
+            ranks = ranks + log_norms[:, :, None, :end]
+        elif rule.ranking != "attention":
+            ranks = _control_ranks(ranks, rule, layer, None if positions is None else positions[:, rows])
+        kept = largest(ranks, rule.n)
+        weights = scores.gather(-1, kept).softmax(-1) if rule.renormalize else scores.softmax(-1).gather(-1, kept)
+        tiles.append(_weighted_values(weights, kept, value))
+    return torch.cat(tiles, 2).to(query.dtype)

@@ -1,0 +1,1 @@
+"""From files, folders, Hub data sets and built-in names to windows of tokens."""

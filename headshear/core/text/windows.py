@@ -1,0 +1,110 @@
+"""Cutting a text into windows of tokens, without holding more of it than the windows need."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headshear.core.anatomy import Tokenizer
+from headshear.core.errors import InputError, warn
+from headshear.core.text.sources import Source
+
+DEFAULT_SEQ_LEN = 1024
+# More than ordinary text needs; the share doubles whenever it falls short.
+_CHARACTERS_PER_TOKEN = 8
+# Texts that share a run of this many tokens overlap.
+_OVERLAP_TOKENS = 32
+
+
+def window_length(seq_len: int | None, config: Any) -> int:
+    """`seq_len`, or by default 1,024 tokens where the model was trained on that many."""
+    return seq_len or min(DEFAULT_SEQ_LEN, config.max_position_embeddings)
+
+
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
+def with_bos(windows: Tensor, tokenizer: Tokenizer) -> Tensor:
+    """Windows of the same length that start with BOS, at the cost of their last token."""
+    if tokenizer.bos_token_id is None:
+        raise InputError("bos: the tokenizer has no BOS token. Set bos to false.")
+    return torch.cat([windows.new_full((len(windows), 1), tokenizer.bos_token_id), windows[:, :-1]], 1)
+
+
+def _spans(pieces: Iterable[str], starts: list[int], length: int) -> Iterator[str]:
+    """The `length` characters from each start, in one pass. Spans must not overlap."""
+    stream, buffer, offset = iter(pieces), "", 0
+    for start in starts:
+        while offset + len(buffer) < start + length and (piece := next(stream, None)) is not None:
+            passed = min(len(buffer), start - offset)
+            buffer, offset = buffer[passed:] + piece, offset + passed
+        yield buffer[start - offset : start - offset + length]
+
+
+def leading_tokens(source: Source, tokenizer: Tokenizer, count: int) -> list[int]:
+    """The text's first `count` tokens, or all of them if it has fewer."""
+    length = (count + 16) * _CHARACTERS_PER_TOKEN
+    while True:
+        text = next(_spans(source.pieces(tokenizer), [0], length))
+        tokens = encode(tokenizer, text)
+        # The last few tokens before a cut may differ from those of the whole text.
+        if len(text) < length or len(tokens) >= count + 16:
+            return tokens[:count]
+        length *= 2
+
+
+def _cut(tokens: list[int], source: Source, count: int, length: int) -> Tensor:
+    """`count` evenly spread windows that do not overlap, or with a warning as much as the tokens give."""
+    if len(tokens) < 2:
+        raise InputError(f"text: {source.name} has {len(tokens)} tokens, and at least 2 are needed. Give more text.")
+    if len(tokens) < count * length:
+        fitting = (max(1, len(tokens) // length), min(length, len(tokens)))
+        warn(
+            f"{source.name} has only {len(tokens):,} tokens, not the {count} windows of {length:,} asked for. "
+            f"Using {fitting[0]} of {fitting[1]:,}."
+        )
+        count, length = fitting
+    starts = [index * (len(tokens) - length) // max(1, count - 1) for index in range(count)]
+    return torch.tensor([tokens[start : start + length] for start in starts])
+
+
+def first_windows(source: Source, tokenizer: Tokenizer, count: int, length: int) -> Tensor:
+    """The first consecutive windows [count, length], with no special tokens."""
+    tokens = leading_tokens(source, tokenizer, count * length)
+    whole = len(tokens) // length * length
+    return _cut(tokens[:whole] if whole else tokens, source, count, length)
+
+
+def spread_windows(source: Source, tokenizer: Tokenizer, count: int, length: int) -> tuple[Tensor, str]:
+    """Windows [count, length] spread evenly over the text, and the SHA-256 of the text."""
+    digest, total = hashlib.sha256(), 0
+    for piece in source.pieces(tokenizer):
+        digest.update(piece.encode())
+        total += len(piece)
+    span = (length + 1) * _CHARACTERS_PER_TOKEN
+    while count * span < total:
+        starts = [index * (total - span) // max(1, count - 1) for index in range(count)]
+        # A span may start inside a word, so its first token goes.
+        windows = [encode(tokenizer, text)[1 : length + 1] for text in _spans(source.pieces(tokenizer), starts, span)]
+        if all(len(window) == length for window in windows):
+            return torch.tensor(windows), digest.hexdigest()
+        span *= 2
+    return _cut(encode(tokenizer, "".join(source.pieces(tokenizer))), source, count, length), digest.hexdigest()
+
+
+def overlap(windows: Tensor, others: Tensor) -> float:
+    """The share of the runs of tokens in `windows` that also occur in `others`."""
+    if min(windows.shape[1], others.shape[1]) < _OVERLAP_TOKENS:
+        return 0.0
+    multipliers = torch.randint(2**31, (_OVERLAP_TOKENS,), generator=torch.Generator().manual_seed(0))
+    ours, theirs = (
+        torch.cat([row.unfold(0, _OVERLAP_TOKENS, 1) @ multipliers for row in w]) for w in (windows, others)
+    )
+    return torch.isin(ours, theirs).float().mean().item()

@@ -1,0 +1,9 @@
+"""One file per edit: its options, and the plan that it installs."""
+
+from headshear.editors.base import Edit
+from headshear.editors.low_rank import LowRank
+from headshear.editors.mlp_width import MlpWidth
+from headshear.editors.rope import Rope
+from headshear.editors.top_n import TopN
+
+EDITS: dict[str, type[Edit]] = {"low_rank": LowRank, "mlp_width": MlpWidth, "rope": Rope, "top_n": TopN}

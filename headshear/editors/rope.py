@@ -1,0 +1,126 @@
+"""RoPE band edits."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PlainValidator, model_validator
+from torch import Tensor
+
+from headshear.compress.calibration import Calibrator
+from headshear.core.anatomy import Layer, Model
+from headshear.core.errors import InputError, suggest
+from headshear.core.plans import Plan
+from headshear.core.rope import BANDS, band_pairs, frequencies, spread_pairs, stock_rope_parameters
+from headshear.core.runtime.families import key_value_heads
+from headshear.core.selection import HeadSelection, Selection, select, select_heads, valid_selection
+from headshear.core.weights import folded_gains
+from headshear.editors.base import Edit
+
+Scale = Annotated[float, Field(ge=0, le=1e4)]
+Wavelength = Annotated[float, Field(gt=0)]
+
+
+def _valid_band(value: Any) -> Any:
+    if isinstance(value, str) and value[:1].isalpha():
+        if value not in BANDS:
+            raise ValueError(f"{value!r} is not a band or a range of pairs. {suggest(value, BANDS)}")
+        return value
+    return valid_selection(value)
+
+
+def _stacked(layer: Layer, name: str, table: Tensor) -> list[list[float]]:
+    """`table` times what earlier edits left in the layer, as one row if all heads agree."""
+    table = table * torch.tensor(layer.settings.get(name, 1.0), dtype=table.dtype)
+    return (table[:1] if (table == table[0]).all() else table).tolist()
+
+
+def rope_plan(model: Model, angles: dict[int, Tensor], gains: dict[int, Tensor]) -> Plan:
+    """Stock weights and config where they can hold the change, and runtime settings where they cannot.
+
+    By layer, angles: [kv heads, pairs] and gains: [heads, pairs].
+    """
+    plan = Plan(rope_parameters=stock_rope_parameters(model, angles) if angles else None)
+    if plan.rope_parameters is None:
+        for index, table in angles.items():
+            plan.add(index, {"angles": _stacked(Layer(model, index), "angles", table)}, {})
+    for index, table in gains.items():
+        weights = folded_gains(Layer(model, index), table.float())
+        plan.add(index, {} if weights else {"gains": _stacked(Layer(model, index), "gains", table)}, weights or {})
+    return plan
+
+
+class Rope(Edit):
+    """Rescale the frequencies (`angle`) or the share of the logit (`gain`) of some RoPE pairs.
+
+    Pairs count from 0, fastest first. `band` is high, medium, low or a selection of pairs; `spread` keeps only the
+    evenly spread few that arXiv 2601.08297 ablates; wavelengths are in tokens. An angle of 0 leaves a pair unrotated.
+    """
+
+    type: Literal["rope"] = "rope"
+    band: Annotated[Any, PlainValidator(_valid_band)] | None = None
+    spread: bool = False
+    min_wavelength: Wavelength | None = None
+    max_wavelength: Wavelength | None = None
+    # The slowest share of the pairs, so that p-RoPE reads the same for any head width.
+    slowest: Annotated[float, Field(gt=0, le=1)] | None = None
+    angle: Scale = 1.0
+    gain: Scale = 1.0
+    layers: Selection | None = None
+    heads: HeadSelection | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_choose_pairs(self) -> "Rope":
+        if self.band is not None and self.slowest is not None:
+            raise ValueError("band and slowest both choose the pairs. Give one of them.")
+        return self
+
+    def _pairs(self, layer: Layer) -> Tensor:
+        """Which of the layer's pairs are chosen [pairs]."""
+        wavelengths = 2 * math.pi / frequencies(layer)
+        count = len(wavelengths)
+        if self.slowest is not None:
+            pairs = list(range(count - round(self.slowest * count), count))
+        else:
+            pairs = band_pairs(self.band, count) if self.band in BANDS else select(self.band, count, "band")
+        pairs = [p for p in pairs if (self.min_wavelength or 0) <= wavelengths[p] <= (self.max_wavelength or math.inf)]
+        chosen = torch.zeros(count, dtype=torch.bool)
+        chosen[spread_pairs(pairs, count) if self.spread else pairs] = True
+        return chosen
+
+    def _tables(self, model: Model) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        config = model.config
+        head_count, groups = config.num_attention_heads, key_value_heads(config)
+        angles, gains, any_chosen = {}, {}, False
+        for index, heads in select_heads(self.layers, self.heads, config.num_hidden_layers, head_count).items():
+            pairs = self._pairs(Layer(model, index))
+            if not pairs.any():
+                continue
+            any_chosen = True
+            chosen = torch.zeros(head_count, len(pairs), dtype=torch.float64)
+            chosen[heads] = pairs.double()
+            if self.gain != 1:
+                gains[index] = chosen * self.gain + (1 - chosen)
+            if self.angle != 1:
+                by_group = chosen.unflatten(0, (groups, -1))
+                if not (by_group == by_group[:, :1]).all():
+                    size = head_count // groups
+                    raise InputError(
+                        f"heads: {heads} of layer {index} split a key-value group. Each run of {size} query heads "
+                        "shares one rotated key, and so one angle. "
+                        f"Select whole groups, such as 0-{size - 1}, or use gain."
+                    )
+                angles[index] = by_group[:, 0] * self.angle + (1 - by_group[:, 0])
+        if not any_chosen:
+            wavelengths = 2 * math.pi / frequencies(Layer(model, index))
+            raise InputError(
+                f"The selection matches none of the {len(wavelengths)} RoPE pairs, whose wavelengths run from "
+                f"{wavelengths.min():,.1f} to {wavelengths.max():,.1f} tokens. Widen it."
+            )
+        return angles, gains
+
+    def _check(self, model: Model) -> None:
+        self._tables(model)
+
+    def _plan(self, model: Model, calibrator: Calibrator) -> Plan:
+        return rope_plan(model, *self._tables(model))

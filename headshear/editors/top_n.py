@@ -1,0 +1,45 @@
+"""Top-N attention."""
+
+from typing import Literal
+
+from headshear.compress.calibration import Calibrator
+from headshear.core.anatomy import Layer, Model
+from headshear.core.options import Count, Seed
+from headshear.core.plans import Plan
+from headshear.core.selection import HeadSelection, Selection, select_heads
+from headshear.editors.base import Edit
+
+Ranking = Literal["attention", "contribution", "random", "positional"]
+
+
+class TopN(Edit):
+    """Each query keeps only its `n` best keys (arXiv 2609.37879). It saves no parameters and no time.
+
+    The other weights are deleted; `renormalize` also rescales the kept ones to sum to 1, which usually loses far
+    less. For an N that differs by layer or head, stack several: a later edit replaces the rule of the heads it names.
+    """
+
+    type: Literal["top_n"] = "top_n"
+    n: Count
+    ranking: Ranking = "attention"
+    renormalize: bool = False
+    seed: Seed = 0
+    layers: Selection | None = None
+    heads: HeadSelection | None = None
+
+    def _heads(self, model: Model) -> dict[int, list[int]]:
+        return select_heads(self.layers, self.heads, model.config.num_hidden_layers, model.config.num_attention_heads)
+
+    def _check(self, model: Model) -> None:
+        self._heads(model)
+
+    def _plan(self, model: Model, calibrator: Calibrator) -> Plan:
+        plan = Plan()
+        rule = self.model_dump(include={"n", "ranking", "renormalize", "seed"})
+        for index, heads in self._heads(model).items():
+            earlier = [
+                old | {"heads": [head for head in old["heads"] if head not in heads]}
+                for old in Layer(model, index).settings.get("top_n", [])
+            ]
+            plan.add(index, {"top_n": [*(old for old in earlier if old["heads"]), {"heads": heads, **rule}]}, {})
+        return plan

@@ -1,0 +1,1 @@
+"""Measures a model and never modifies it."""

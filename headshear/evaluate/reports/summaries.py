@@ -1,0 +1,78 @@
+"""The tables and charts that several commands share, built from the data of results.json."""
+
+from typing import Any
+
+from headshear.evaluate.reports.blocks import Cell, Chart, Series, Table, format_cell
+
+_PART_NAMES = {"qk": "Q/K", "v": "V", "o": "O", "mlp": "MLP"}
+
+
+def with_interval(value: float, interval: Any, pattern: str | None = None) -> str:
+    show = format_cell if pattern is None else pattern.format
+    return show(value) + ("" if interval is None else f" [{show(interval[0])}, {show(interval[1])}]")
+
+
+def describe_change(change: dict[str, Any]) -> str:
+    text = with_interval(change["value"], change["interval"], "{:.3f}" if change["kind"] == "ratio" else "{:+.3g}")
+    return ("x" if change["kind"] == "ratio" else "") + text + (", within noise" if change["within_noise"] else "")
+
+
+def score_table(scores: dict[str, dict[str, Any]]) -> Table:
+    compared = any("change" in score for score in scores.values())
+    rows: list[list[Cell]] = []
+    for name, score in scores.items():
+        value = with_interval(score["value"], score["interval"])
+        change = describe_change(score["change"]) if "change" in score else None
+        rows.append([name, score.get("baseline"), value, change, score["n"]] if compared else [name, value, score["n"]])
+    columns = ["Score", "Original", "Edited", "Change", "n"] if compared else ["Score", "Value", "n"]
+    paired = ", paired for the change" if compared else ""
+    return Table("Scores", columns, rows, f"Brackets hold 95% bootstrap intervals over the n windows or rows{paired}.")
+
+
+def savings_table(savings: dict[str, Any]) -> Table:
+    """One row for Q/K, one for each other part that shrank, and the whole model's."""
+    parts = savings["parts"]
+    sizes = {
+        f"{label} parameters": parts[part]
+        for part, label in _PART_NAMES.items()
+        if part == "qk" or parts[part]["before"] != parts[part]["after"]
+    }
+    if savings.get("targets") and len(sizes) > 1:
+        sizes["Targeted parameters"] = savings["targets"]
+    sizes |= {"All parameters": savings["parameters"], "Tensor bytes": savings["bytes"]}
+    if "file_bytes" in savings:
+        sizes["Bytes on disk"] = savings["file_bytes"]
+    rows: list[list[Cell]] = [
+        [label, size["before"], size["after"], size["before"] - size["after"], f"{size['share_removed']:.2%}"]
+        for label, size in sizes.items()
+    ]
+    note = "The key-value cache keeps its size."
+    if "file_bytes" in savings and savings["file_bytes"]["before"] > 1.01 * savings["bytes"]["before"] + 2**20:
+        note += (
+            " The original's files also hold tensors that the model never loads, so tensor bytes are the fair figure."
+        )
+    return Table("Size", ["", "Before", "After", "Removed", "Share"], rows, note)
+
+
+def layer_charts(layers: list[dict[str, Any]]) -> list[Chart]:
+    """Ranks and MLP widths by layer, from a checkpoint's settings."""
+
+    def series(key: str, name: str) -> list[Series]:
+        values = {index: layer[key] for index, layer in enumerate(layers) if key in layer}
+        # Under the power rule a projection has one rank for each head.
+        ranks = [sum(filter(None, v)) / sum(map(bool, v)) if isinstance(v, list) else v for v in values.values()]
+        return (
+            [Series(name, list(values), ranks, style="line" if len(values) == len(layers) else "points")]
+            if values
+            else []
+        )
+
+    names = {"qk": "Q and K, shared", "q": "Q", "k": "K", "v": "V", "o": "O"}
+    ranks = [line for key, name in names.items() for line in series(key, name)]
+    note = "A layer without a point stays dense. Per-head ranks are averaged over the heads that were cut."
+    charts = [Chart("Rank by layer", "layer", "rank", ranks, note)] if ranks else []
+    if widths := series("mlp", "MLP"):
+        charts.append(
+            Chart("MLP width by layer", "layer", "neurons", widths, "A layer without a point keeps its width.")
+        )
+    return charts

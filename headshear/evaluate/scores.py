@@ -1,0 +1,93 @@
+"""Scores that keep their samples, so that any two can be compared with a paired bootstrap."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headshear.core.errors import RunError
+
+RESAMPLES = 5000
+Interval = tuple[float, float]
+
+
+def resampled_means(samples: ArrayLike, seed: int = 0) -> np.ndarray:
+    """Bootstrap means [RESAMPLES]. Samples of one length and seed are drawn alike, which pairs them."""
+    values, generator = np.asarray(samples, dtype=float), np.random.default_rng(seed)
+    # In blocks, so that memory stays small for thousands of rows.
+    blocks = [generator.integers(len(values), size=(RESAMPLES // 50, len(values))) for _ in range(50)]
+    return np.concatenate([values[rows].mean(1) for rows in blocks])
+
+
+def central_interval(draws: np.ndarray) -> Interval:
+    """The central 95% of bootstrap draws."""
+    low, high = np.quantile(draws, [0.025, 0.975])
+    return float(low), float(high)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A weighted sum of the means of some groups of samples, or its exponential. Each group is resampled apart."""
+
+    name: str
+    groups: list[list[float]]
+    better: Literal["lower", "higher"] | None
+    weights: list[float] | None = None
+    exponential: bool = False
+    # Headline scores go into sweeps' charts and the model card; the others only into tables.
+    headline: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.groups or not all(len(group) and np.isfinite(group).all() for group in self.groups):
+            raise RunError(f"The score {self.name!r} has no samples, or one that is NaN or infinite.")
+
+    @classmethod
+    def mean(cls, name: str, samples: Any, better: Literal["lower", "higher"] | None, **options: Any) -> "Score":
+        return cls(name, [[float(sample) for sample in samples]], better, **options)
+
+    def _combined(self, means: list[Any]) -> Any:
+        weights = self.weights or [1 / len(means)] * len(means)
+        total = sum(weight * mean for weight, mean in zip(weights, means, strict=True))
+        return np.exp(total) if self.exponential else total
+
+    @property
+    def value(self) -> float:
+        return float(self._combined([np.mean(group) for group in self.groups]))
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.groups))
+
+    def draws(self) -> np.ndarray | None:
+        """Bootstrap values, or None where no group has two samples to draw from."""
+        if self.count == len(self.groups):
+            return None
+        return self._combined([resampled_means(group, seed) for seed, group in enumerate(self.groups)])
+
+    def summary(self, baseline: "Score | None" = None) -> dict[str, Any]:
+        """The score as results.json holds it. Against a baseline, perplexities give a ratio and others a difference."""
+        draws = self.draws()
+        summary: dict[str, Any] = {
+            "value": self.value,
+            "interval": None if draws is None else central_interval(draws),
+            "n": self.count,
+            "better": self.better,
+            "headline": self.headline,
+        }
+        if baseline is None:
+            return summary
+        if list(map(len, baseline.groups)) != list(map(len, self.groups)):
+            raise RunError(f"{self.name!r} was measured on other rows for the baseline, so they cannot be paired.")
+        compare, neutral = (np.divide, 1) if self.exponential else (np.subtract, 0)
+        baseline_draws = baseline.draws()
+        interval = None if draws is None or baseline_draws is None else central_interval(compare(draws, baseline_draws))
+        return summary | {
+            "baseline": baseline.value,
+            "change": {
+                "kind": "ratio" if self.exponential else "difference",
+                "value": float(compare(self.value, baseline.value)),
+                "interval": interval,
+                "within_noise": None if interval is None else interval[0] <= neutral <= interval[1],
+            },
+        }

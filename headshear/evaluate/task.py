@@ -1,0 +1,57 @@
+"""What every evaluation task provides."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from headshear.core.anatomy import Model, Tokenizer
+from headshear.core.configs import Origin
+from headshear.core.options import Compute, Options
+from headshear.evaluate.reports.blocks import Block
+from headshear.evaluate.scores import Score
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model to measure."""
+
+    model: Model
+    tokenizer: Tokenizer
+    compute: Compute = field(default_factory=Compute)
+    # Where a task may leave files for the user, such as predictions. None if the run has no output folder.
+    output: Path | None = None
+    # The checkpoint on disk that `model` equals. None if it has been edited since it was loaded.
+    checkpoint: Origin | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Score names are unique across a run's tasks: they read like "perplexity (wiki.test.raw)"."""
+
+    scores: list[Score]
+    # How it was measured, and anything that is not a score. Plain JSON data, with no local path.
+    details: dict[str, Any] = field(default_factory=dict)
+    # Tables and charts for the report, beyond the table of scores.
+    blocks: list[Block] = field(default_factory=list)
+    # The tokens scored, to check that they do not overlap the calibration text.
+    windows: Tensor | None = None
+    # Whatever the task needs to compare another model with this one. It is never saved.
+    memory: Any = None
+
+
+class Task(Options):
+    """A frozen set of options that is also its entry in a recipe's `evaluate` list."""
+
+    task: str
+    # Options that may hold a local path. They are resolved from a recipe's folder, and recorded by name alone.
+    path_options: ClassVar[tuple[str, ...]] = ()
+
+    def check(self, model: Model, tokenizer: Tokenizer | None) -> None:
+        """Refuse bad options and missing data before any long work. `model` may be a skeleton."""
+
+    @abstractmethod
+    def measure(self, subject: Subject, baseline: Measurement | None = None) -> Measurement:
+        """Measure the subject. `baseline` is this task's measurement of the model that it is compared with."""

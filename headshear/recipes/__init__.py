@@ -1,0 +1,1 @@
+"""Whole jobs: the recipe schema, running, sweeps and searches, export and publishing."""

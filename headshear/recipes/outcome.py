@@ -1,0 +1,49 @@
+"""What every command hands back: plain results, and a report of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import headshear
+from headshear.core.configs import Origin
+from headshear.core.folders import staged, to_json
+from headshear.evaluate.reports.blocks import Report
+from headshear.evaluate.reports.page import to_html
+
+RESULTS_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    command: str
+    values: dict[str, Any]
+    report: Report
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The content of results.json and of `--json`."""
+        versions = {"headshear": headshear.__version__} | {name: version(name) for name in ("torch", "transformers")}
+        return {"format": RESULTS_FORMAT, "command": self.command, "versions": versions, **self.values}
+
+    def write(self, folder: Path | None) -> "Outcome":
+        if folder is not None:
+            (folder / "results.json").write_text(to_json(self.results), encoding="utf-8")
+            (folder / "report.html").write_text(to_html(self.report), encoding="utf-8")
+        return self
+
+
+@contextmanager
+def optional_output(output: Path | None) -> Iterator[Path | None]:
+    """`staged(output)`, for commands whose output folder may be left out."""
+    if output is None:
+        yield None
+    else:
+        with staged(output) as folder:
+            yield folder
+
+
+def model_record(origin: Origin) -> dict[str, Any]:
+    return {"name": origin.name, "revision": origin.revision, "local": origin.is_local}

@@ -1,0 +1,73 @@
+"""The recipe: everything that decides a result, as strict data."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SerializeAsAny
+
+from headshear.compress.calibration import Calibration
+from headshear.compress.recovery import Recover
+from headshear.core.errors import InputError
+from headshear.core.options import Compute, Location, Options, Precision, Seed, parse, parse_tagged
+from headshear.editors import EDITS, Edit
+from headshear.evaluate.perplexity import Perplexity
+from headshear.evaluate.registry import TASKS
+from headshear.evaluate.task import Task
+
+RECIPE_VERSION = 1
+
+
+class Recipe(Options):
+    version: Literal[1]
+    model: Location | None = None
+    revision: str | None = None
+    seed: Seed = 0
+    dtype: Precision = "auto"
+    calibration: Calibration = Calibration()
+    edits: list[SerializeAsAny[Edit]]
+    recover: Recover | None = None
+    evaluate: list[SerializeAsAny[Task]] = Field(default_factory=lambda: list[Task]([Perplexity()]))
+    # Dotted keys, and the values that `headshear sweep` tries for each.
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None
+
+    def compute(self, batch_size: int | None = None) -> Compute:
+        return parse(Compute, {"dtype": self.dtype, "seed": self.seed, "batch_size": batch_size})
+
+    def portable(self) -> dict[str, Any]:
+        """The recipe as plain data, with each local path cut to its last name."""
+        values = self.model_dump(mode="json", exclude_none=True)
+        for owner, key in path_entries(values):
+            owner[key] = _last_names(owner[key])
+        return values
+
+
+def _last_names(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_last_names(item) for item in value]
+    return Path(value).absolute().name if isinstance(value, str) and os.path.exists(value) else value
+
+
+def path_entries(values: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each (mapping, key) of a recipe's plain data that may hold a local path."""
+    entries = [(values, "model"), (values.get("calibration"), "text")]
+    lists: dict[str, tuple[str, Any]] = {"edits": ("type", EDITS), "evaluate": ("task", TASKS)}
+    for section, (tag, kinds) in lists.items():
+        for item in values[section] if isinstance(values.get(section), list) else []:
+            if isinstance(item, dict) and str(item.get(tag)) in kinds:
+                entries += [(item, key) for key in kinds[item[tag]].path_options]
+    return [(owner, key) for owner, key in entries if isinstance(owner, dict) and key in owner]
+
+
+def parse_recipe(values: dict[str, Any]) -> Recipe:
+    version = values.get("version")
+    if isinstance(version, int) and version > RECIPE_VERSION:
+        raise InputError(f"version: {version} is newer than this headshear, which reads {RECIPE_VERSION}. Upgrade it.")
+    values = dict(values)
+    if isinstance(values.get("edits"), list):
+        values["edits"] = [parse_tagged(EDITS, "type", edit, f"edits[{i}]") for i, edit in enumerate(values["edits"])]
+    if isinstance(values.get("evaluate"), list):
+        values["evaluate"] = [
+            parse_tagged(TASKS, "task", t, f"evaluate[{i}]") for i, t in enumerate(values["evaluate"])
+        ]
+    return parse(Recipe, values)

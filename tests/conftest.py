@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import save_tiny
+
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+# The models are so small that threads only get in each other's way.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    """Keeps the tests, and the processes that they start, out of the user's caches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADSHEAR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache."""
+    monkeypatch.setenv("HEADSHEAR_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny llama. Tests must not change it."""
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real corpora, LongBench rows and model configs."""
+    folder = os.environ.get("HEADSHEAR_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("HEADSHEAR_TEST_DATA does not name the folder of evaluation data")
+    return Path(folder)

@@ -1,0 +1,158 @@
+"""What every edit promises on every family."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import headshear as hs
+from headshear.core.runtime.families import FAMILIES
+
+from support import CALIBRATION, apply, logits, python_without_headshear, tiny_model, tiny_tokenizer, tokens
+
+STRONG = {
+    "fisher": [hs.LowRank(remove=0.6)],
+    "whole-model": [hs.LowRank(targets="all", remove=0.3)],
+    "whitened": [hs.LowRank(method="whitened", targets="attention", remove=0.4)],
+    "svd": [hs.LowRank(method="svd", remove=0.4)],
+    "power": [hs.LowRank(method="power", threshold=0.5)],
+    "mlp-width": [hs.MlpWidth(width=24, layers=1)],
+    "rope-everywhere": [hs.Rope(band="high", angle=0.0, gain=2.0)],
+    "rope-by-head": [hs.Rope(band="0-1", angle=0.3, layers=0), hs.Rope(band="high", gain=3.0, heads=1)],
+    "rope-by-group": [hs.Rope(band="0-1", angle=0.3, heads="0-1")],
+    "top-n": [hs.TopN(n=3)],
+    "top-n-by-head": [
+        hs.TopN(n=2, ranking="contribution", renormalize=True, heads="0,3", layers=0),
+        hs.TopN(n=3, ranking="positional", heads="L0H3,L1H1"),
+    ],
+    "top-n-random": [hs.TopN(n=3, ranking="random", seed=5)],
+    "stacked": [
+        hs.LowRank(remove=0.5),
+        hs.Rope(band="high", angle=0.5, gain=1.5, layers=1),
+        hs.TopN(n=4, renormalize=True),
+    ],
+    "stacked-in-reverse": [hs.TopN(n=4), hs.Rope(band="high", angle=0.5, gain=1.5), hs.LowRank(remove=0.5)],
+}
+NEUTRAL = {
+    "low-rank": [hs.LowRank(remove=0.0)],
+    "power": [hs.LowRank(method="power", threshold=1.0)],
+    "mlp-width": [hs.MlpWidth(width=64)],
+    "rope": [hs.Rope(band="low")],
+    "rope-there-and-back": [hs.Rope(angle=0.5, gain=2.0, layers=0), hs.Rope(angle=2.0, gain=0.5, layers=0)],
+    "rope-as-longrope": [hs.Rope(angle=0.25), hs.Rope(angle=4.0)],
+    "top-n": [hs.TopN(n=20, layers=0), hs.TopN(n=99, heads=1, layers=1)],
+    "stacked": [hs.LowRank(remove=0.0), hs.Rope(), hs.TopN(n=20, renormalize=True)],
+}
+# Experts are not narrowed, and Gemma's one key-value group cannot be split. Other tests cover those refusals.
+REFUSED = {("mixtral", "mlp-width"), ("gemma", "rope-by-group")}
+CLOSE = {"atol": 2e-4, "rtol": 1e-4}
+
+pytestmark = pytest.mark.filterwarnings("ignore::headshear.HeadshearWarning")
+
+
+def crossed(edits):
+    return [(family, name) for family in FAMILIES for name in edits if (family, name) not in REFUSED]
+
+
+every_strong_edit = pytest.mark.parametrize(("family", "name"), crossed(STRONG))
+
+
+@functools.cache
+def edited(family, name):
+    return apply(tiny_model(family), *STRONG[name])
+
+
+@pytest.mark.parametrize(("family", "name"), crossed(NEUTRAL))
+def test_neutral_is_identity(family, name):
+    assert_close(logits(apply(tiny_model(family), *NEUTRAL[name])), logits(tiny_model(family)), **CLOSE)
+
+
+@every_strong_edit
+def test_strong_moves_the_logits_and_undo_is_exact(family, name):
+    model = tiny_model(family)
+    before, weights, config = logits(model), copy.deepcopy(model.state_dict()), model.config.to_dict()
+    with hs.edited(model, STRONG[name], tokenizer=tiny_tokenizer(), calibration=CALIBRATION):
+        assert (logits(model) - before).abs().max() > 0.02
+    assert torch.equal(logits(model), before)
+    assert_close(model.state_dict(), weights, atol=0, rtol=0)
+    assert model.config.to_dict() == config
+    assert type(model).__name__ == FAMILIES[family].model_class
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@every_strong_edit
+def test_the_future_cannot_reach_the_past(family, name):
+    changed = tokens()
+    changed[:, 12:] = tokens(seed=1)[:, 12:]
+    assert_close(logits(edited(family, name), changed)[:, :12], logits(edited(family, name))[:, :12], **CLOSE)
+
+
+@every_strong_edit
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_cached_equals_uncached(family, name, cache):
+    model, prompt = edited(family, name), tokens(length=9)
+    run = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=4,
+        eos_token_id=None,
+        suppress_tokens=[0, 1],
+        cache_implementation=cache,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert_close(torch.stack(run.logits, 1), logits(model, run.sequences)[:, 8:-1], **CLOSE)
+
+
+@every_strong_edit
+def test_padded_equals_single(family, name):
+    model, row, padding = edited(family, name), tokens(1, 14)[0], torch.ones(6, dtype=torch.long)
+    batch = torch.stack([torch.cat([padding, row]), torch.cat([row, padding])])
+    mask = (batch != 1).long()
+    padded = logits(model, batch, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0))
+    assert padded.isfinite().all()
+    assert_close(torch.stack([padded[0, 6:], padded[1, :14]]), logits(model, row.expand(2, -1)), **CLOSE)
+
+
+@every_strong_edit
+def test_reloaded_equals_saved(family, name, tmp_path):
+    edited(family, name).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert_close(logits(hs.load(tmp_path, device="cpu")[0]), logits(edited(family, name)), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_stays_close_to_float32(family):
+    edits = [hs.LowRank(targets="attention", remove=0.3), hs.Rope(angle=0.5, gain=1.2, layers=0), hs.TopN(n=12)]
+    model = apply(tiny_model(family, torch.bfloat16), *edits)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    narrow = logits(model).float()
+    wide = logits(model.float())
+    assert (narrow - wide).norm() < 0.08 * wide.norm()
+
+
+LOAD_ELSEWHERE = """
+import pathlib, torch
+from transformers import AutoModelForCausalLM
+folders = sorted(pathlib.Path(sys.argv[1]).iterdir())
+for folder in folders:
+    tokens, expected = torch.load(folder / "expected.pt")
+    model, info = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    assert not any(info.values()), info
+    torch.testing.assert_close(model(tokens).logits, expected, atol=1e-6, rtol=0)
+    model.save_pretrained(folder / "again")
+    again = AutoModelForCausalLM.from_pretrained(folder / "again", trust_remote_code=True, device_map="auto")
+    torch.testing.assert_close(again(tokens.to(again.device)).logits.cpu(), expected, atol=1e-4, rtol=0)
+print(len(folders))
+"""
+
+
+def test_every_family_loads_and_saves_again_without_headshear(tmp_path):
+    for family in FAMILIES:
+        for name in ("stacked", "whole-model", "power"):
+            edited(family, name).save_pretrained(tmp_path / "made" / f"{family}-{name}")
+            torch.save((tokens(), logits(edited(family, name))), tmp_path / "made" / f"{family}-{name}" / "expected.pt")
+    moved = (tmp_path / "made").rename(tmp_path / "moved")
+    assert int(python_without_headshear(LOAD_ELSEWHERE, moved)) == 3 * len(FAMILIES)
