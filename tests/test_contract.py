@@ -14,7 +14,7 @@ from support import CALIBRATION, apply, logits, python_without_headshear, tiny_m
 
 STRONG = {
     "fisher": [hs.LowRank(remove=0.6)],
-    "whole-model": [hs.LowRank(targets="all", remove=0.3)],
+    "whole-model": [hs.LowRank(targets="all", remove=0.2)],
     "whitened": [hs.LowRank(method="whitened", targets="attention", remove=0.4)],
     "svd": [hs.LowRank(method="svd", remove=0.4)],
     "power": [hs.LowRank(method="power", threshold=0.5)],

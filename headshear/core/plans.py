@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from headshear.core.anatomy import Layer, Model, layer_settings
 from headshear.core.errors import InputError, RunError
 from headshear.core.runtime.attention import IMPLEMENTATION, needs_own_attention
-from headshear.core.runtime.families import family_of, stock_type
+from headshear.core.runtime.families import family_of, head_dim, stock_type
 from headshear.core.runtime.layers import reshape_layer
 from headshear.core.runtime.modeling_headshear import FORMAT_VERSION, model_class
 
@@ -120,6 +120,9 @@ def _install(model: Any, plan: Plan) -> None:
         settings[index] = _merged(settings[index], changes)
     if plan.rope_parameters is not None:
         model.config.rope_parameters = copy.deepcopy(plan.rope_parameters)
+        # Mixtral leaves this None, which only its default RoPE type copes with.
+        if getattr(model.config, "head_dim", 0) is None:
+            model.config.head_dim = head_dim(model.config)
         rotary = model.base_model.rotary_emb
         rebuilt = type(rotary)(model.config).to(next(rotary.buffers()).device)
         # In place, because edited layers refer to this module.
