@@ -1,0 +1,1 @@
+"""Per-head diagnostics: slash patterns, ranks, RoPE frequencies, induction and the geometry of top-N sets."""
