@@ -18,6 +18,7 @@ class Evaluation:
     def scores(self) -> dict[str, dict[str, Any]]:
         """Each score's summary by name, paired with the baseline's where that has one too."""
         earlier = {s.name: s for m in (self.baseline.measurements if self.baseline else []) for s in m.scores}
+        earlier |= {s.name: s for m in self.measurements for s in m.baseline_scores}
         return {s.name: s.summary(earlier.get(s.name)) for m in self.measurements for s in m.scores}
 
     def results(self) -> dict[str, Any]:

@@ -40,6 +40,8 @@ class Measurement:
     windows: Tensor | None = None
     # Whatever the task needs to compare another model with this one. It is never saved.
     memory: Any = None
+    # Scores of the baseline that were taken again beside these, as timings are. They replace its earlier ones.
+    baseline_scores: list[Score] = field(default_factory=list)
 
 
 class Task(Options):
