@@ -8,6 +8,7 @@ from headshear.core.errors import InputError
 from headshear.core.observing import observing
 from headshear.core.runtime.families import FAMILIES
 from headshear.core.walker import listening
+
 from support import apply, logits, tiny_model, tokens
 
 
