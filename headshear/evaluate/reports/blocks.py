@@ -33,7 +33,8 @@ class Series:
     # The ends of each point's interval.
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
-    style: Literal["line", "dashed", "points"] = "line"
+    # "front" rings points that other series drew, and joins them in steps.
+    style: Literal["line", "dashed", "points", "front"] = "line"
     labels: Sequence[str] | None = None
 
 
@@ -46,6 +47,8 @@ class Chart:
     note: str = ""
     log_x: bool = False
     log_y: bool = False
+    # A named level to compare with, drawn across the chart.
+    reference: tuple[str, float] | None = None
 
 
 @dataclass(frozen=True)

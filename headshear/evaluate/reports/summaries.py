@@ -5,10 +5,16 @@ from typing import Any
 from headshear.evaluate.reports.blocks import Cell, Chart, Series, Table, format_cell
 
 _PART_NAMES = {"qk": "Q/K", "v": "V", "o": "O", "mlp": "MLP"}
+# The factored projections, by their keys in a layer's settings.
+PLAN_NAMES = {"qk": "Q and K, shared", "q": "Q", "k": "K", "v": "V", "o": "O"}
 
 
 def with_interval(value: float, interval: Any, pattern: str | None = None) -> str:
-    show = format_cell if pattern is None else pattern.format
+    def show(figure: float) -> str:
+        if pattern is None or abs(figure) >= 999.5:
+            return ("+" if figure > 0 and "+" in (pattern or "") else "") + format_cell(figure)
+        return pattern.format(figure)
+
     return show(value) + ("" if interval is None else f" [{show(interval[0])}, {show(interval[1])}]")
 
 
@@ -54,21 +60,24 @@ def savings_table(savings: dict[str, Any]) -> Table:
     return Table("Size", ["", "Before", "After", "Removed", "Share"], rows, note)
 
 
+def mean_rank(setting: Any) -> float:
+    """A projection's rank. Under the power rule it has one for each head, or None for a head that stays dense."""
+    return sum(filter(None, setting)) / sum(map(bool, setting)) if isinstance(setting, list) else setting
+
+
 def layer_charts(layers: list[dict[str, Any]]) -> list[Chart]:
     """Ranks and MLP widths by layer, from a checkpoint's settings."""
 
     def series(key: str, name: str) -> list[Series]:
         values = {index: layer[key] for index, layer in enumerate(layers) if key in layer}
-        # Under the power rule a projection has one rank for each head.
-        ranks = [sum(filter(None, v)) / sum(map(bool, v)) if isinstance(v, list) else v for v in values.values()]
+        ranks = [mean_rank(setting) for setting in values.values()]
         return (
             [Series(name, list(values), ranks, style="line" if len(values) == len(layers) else "points")]
             if values
             else []
         )
 
-    names = {"qk": "Q and K, shared", "q": "Q", "k": "K", "v": "V", "o": "O"}
-    ranks = [line for key, name in names.items() for line in series(key, name)]
+    ranks = [line for key, name in PLAN_NAMES.items() for line in series(key, name)]
     note = "A layer without a point stays dense. Per-head ranks are averaged over the heads that were cut."
     charts = [Chart("Rank by layer", "layer", "rank", ranks, note)] if ranks else []
     if widths := series("mlp", "MLP"):

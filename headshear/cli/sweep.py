@@ -1,0 +1,21 @@
+"""The sweep command."""
+
+from typing import TYPE_CHECKING
+
+from headshear.cli.editing import ModelFlag, OverridesArgument, RecipeArgument, recipe_values
+from headshear.cli.shared import ModelFlags, command, given
+
+if TYPE_CHECKING:
+    from headshear.recipes.outcome import Outcome
+
+
+@command
+def sweep(
+    flags: ModelFlags, recipe: RecipeArgument, overrides: OverridesArgument = None, model: ModelFlag = None
+) -> "Outcome":
+    """Try a grid of a recipe's settings, and report savings against accuracy. Run it again to resume."""
+    from headshear.recipes.reading import parse_overrides
+    from headshear.recipes.sweep import run_sweep
+
+    fixed = given(model=model) | parse_overrides(overrides or []) | flags.recipe_overrides()
+    return run_sweep(recipe_values(flags, recipe, overrides, model), flags.job(), fixed)
