@@ -11,6 +11,8 @@ from headshear.core.errors import warn
 from headshear.evaluate.evaluation import Evaluation
 from headshear.evaluate.reports.blocks import Report, Section, Table, Text
 from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_table
+from headshear.recipes.card import write_card
+from headshear.recipes.card_base import base_record
 from headshear.recipes.editing import history_of
 from headshear.recipes.outcome import Outcome, model_record
 from headshear.recipes.savings import savings_of, size_change
@@ -41,6 +43,7 @@ def edit_record(model: Model, folder: Path) -> dict[str, Any]:
         savings["file_bytes"] = size_change(stored_size(origin)[1], stored_size(Origin(str(folder)))[1])
     return {
         "model": model_record(origin) if origin else None,
+        "base": base_record(origin),
         "stock": not hasattr(model.config, "headshear"),
         "savings": savings,
         "recipe": _whole_recipe(history.recipes, origin),
@@ -96,4 +99,5 @@ def write_records(
 ) -> Outcome:
     record = record | (evaluation.results() if evaluation else {}) | {"warnings": list(warnings)}
     (folder / "recipe.yaml").write_text(to_yaml(record["recipe"]), encoding="utf-8")
+    write_card(folder, record)
     return Outcome(command, record, _report(record, evaluation)).write(folder)
