@@ -13,6 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from headshear.core.anatomy import Layer, Model, layers_of
 from headshear.core.errors import InputError
+from headshear.core.logits import embed
 from headshear.core.runtime.attention import IMPLEMENTATION, rules_of, with_gains
 from headshear.core.runtime.layers import layer_type
 from headshear.core.runtime.rotary import PerHeadTable, rotary_state
@@ -56,6 +57,13 @@ class AttentionView:
     def unrotated(self) -> tuple[Tensor, Tensor]:
         """Float32 q and k before RoPE (after any Q/K norm and gains), for this call's tokens and not a cache's."""
         return _unrotate(self.query, *self.tables), _unrotate(self.key[:, :, -self.query.shape[2] :], *self.tables)
+
+    def visible_to_last_query(self) -> Tensor:
+        """Boolean [batch or 1, keys]."""
+        if self.mask is None:
+            return torch.ones(1, self.key.shape[2], dtype=torch.bool, device=self.key.device)
+        row = self.mask[:, 0, -1, : self.key.shape[2]]
+        return row if row.dtype == torch.bool else row > torch.finfo(row.dtype).min / 2
 
     def last_query(self) -> "AttentionView":
         """The same call with its last query alone, which makes `weight_tiles` yield a single row."""
@@ -196,3 +204,10 @@ def observing(model: Model, observer: Observer) -> Iterator[None]:
         for layer in layers_of(model):
             stack.enter_context(_observing_layer(layer, observer))
         yield
+
+
+def first_attention_inputs(model: Model, token_ids: Tensor) -> Tensor:
+    """What the first layer's projections receive for these tokens [..., hidden], which no context can change."""
+    # OLMo 2 normalises after attention, not before it.
+    norm = getattr(Layer(model, 0).module, "input_layernorm", torch.nn.Identity())
+    return norm(embed(model, token_ids)).float()

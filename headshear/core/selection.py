@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from headshear.core.errors import InputError
+from headshear.core.head_table import FoundHeads
+from headshear.core.options import parse
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _HEAD = re.compile(r"\s*L([0-9]{1,9})H([0-9]{1,9})\s*", re.IGNORECASE)
@@ -40,11 +42,14 @@ def valid_selection(value: Any) -> Any:
 
 
 def _valid_heads(value: Any) -> Any:
+    if isinstance(value, dict):
+        return parse(FoundHeads, value).names()
     return value if _named_heads(value) else valid_selection(value)
 
 
 Selection = Annotated[Any, PlainValidator(valid_selection)]
 # A selection that applies in every chosen layer, or single heads such as "L11H6,L16H0".
+# A mapping of `FoundHeads` options is read at once, and becomes the second form.
 HeadSelection = Annotated[Any, PlainValidator(_valid_heads)]
 
 

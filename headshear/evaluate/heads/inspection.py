@@ -1,0 +1,111 @@
+"""An inspection's options, and its passes over the text."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal, get_args
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from headshear.core.anatomy import Model, Tokenizer
+from headshear.core.devices import batches, computing, dtype_name, pick_dtype
+from headshear.core.errors import warn
+from headshear.core.logits import embed, final_hidden, require_finite
+from headshear.core.observing import AttentionView, observing
+from headshear.core.options import Count
+from headshear.core.progress import track
+from headshear.core.text.windows import with_bos
+from headshear.evaluate.heads.findings import Findings, Measure
+from headshear.evaluate.heads.frequencies import SPLIT_QUERY, Frequencies
+from headshear.evaluate.heads.geometry import Geometry
+from headshear.evaluate.heads.patterns import Induction, RandomControl, Slash
+from headshear.evaluate.heads.portraits import Portraits, notable_heads
+from headshear.evaluate.heads.rank import Rank
+from headshear.evaluate.heads.slash import SINKS, lag_count
+from headshear.evaluate.task import Measurement, Subject
+from headshear.evaluate.text_task import TextTask
+
+MeasureName = Literal["slash", "random", "rank", "rope", "induction", "geometry"]
+MEASURES: tuple[MeasureName, ...] = get_args(MeasureName)
+
+
+@torch.no_grad()
+def watch(subject: Subject, windows: Tensor, observers: Sequence[Callable[..., None]], phase: str) -> None:
+    """Run windows through the model, and call each observer with every layer's view and the batch's tokens."""
+    model, dtype = subject.model, pick_dtype(subject.model, subject.compute)
+    parts = batches(windows, model, subject.compute)
+    # One long window can take minutes, so progress counts layers.
+    steps = track(range(len(parts) * model.config.num_hidden_layers), phase)
+
+    def observe(view: AttentionView) -> None:
+        next(steps)
+        # After this check, NaN in a measure can only mean that it is undefined.
+        for states in (view.query, view.key, view.value):
+            require_finite(states, f"The attention of layer {view.layer}", dtype)
+        for observer in observers:
+            observer(view, batch)
+
+    with computing(model, dtype), observing(model, observe):
+        for batch in parts:
+            final_hidden(model, embed(model, batch))
+    next(steps, None)
+
+
+def survey(subject: Subject, windows: Tensor, names: Sequence[MeasureName], bos: bool = False) -> Findings:
+    """Measure every head on windows [windows, tokens]. Slash scores are always taken: the rest refer to them."""
+    lag_count(windows.shape[1])
+    seed, vocabulary = subject.compute.seed, min(len(subject.tokenizer), subject.model.config.vocab_size)
+    control = RandomControl()
+    available: dict[MeasureName, Measure] = {
+        "slash": Slash(),
+        "random": control,
+        "rank": Rank(subject.model, vocabulary, seed),
+        "rope": Frequencies(),
+        "induction": Induction(),
+        "geometry": Geometry(seed),
+    }
+    measures = [measure for name, measure in available.items() if name == "slash" or name in names]
+    watch(subject, windows, [measure.observe for measure in measures if measure is not control], "Inspecting heads")
+    if control in measures:
+        noise = torch.randint(vocabulary, windows.shape, generator=torch.Generator().manual_seed(seed))
+        noise = with_bos(noise, subject.tokenizer) if bos else noise
+        watch(subject, noise, [control.observe], "Inspecting heads on random tokens")
+    findings = Findings(windows)
+    for measure in measures:
+        measure.finish(findings)
+    return findings
+
+
+class Inspection(TextTask):
+    """Measure every head on the first `samples` windows of `text`."""
+
+    task: Literal["inspect"] = "inspect"
+    samples: Count = 4
+    seq_len: Annotated[int, Field(gt=SINKS)] | None = None
+    measures: Annotated[list[MeasureName], Field(min_length=1)] = Field(default_factory=lambda: list(MEASURES))
+
+    def check(self, model: Model, tokenizer: Tokenizer | None) -> None:
+        super().check(model, None)
+        if tokenizer is not None:
+            lag_count(self.windows(model, tokenizer).shape[1])
+
+    def measure(self, subject: Subject, baseline: Measurement | None = None) -> Measurement:
+        """The measurement's `memory` holds the `Findings` and the portraits of the notable heads."""
+        model, windows = subject.model, self.windows(subject.model, subject.tokenizer)
+        if windows.shape[1] > (limit := model.config.max_position_embeddings):
+            warn(f"Windows of {windows.shape[1]:,} tokens exceed the {limit:,} that the model was trained on.")
+        findings = survey(subject, windows, self.measures, self.uses_bos(model))
+        # Against a baseline, its notable heads are drawn again, so that the two can be seen side by side.
+        portraits = Portraits(notable_heads(findings) if baseline is None else baseline.memory[1].reasons)
+        watch(subject, windows[:1, : SPLIT_QUERY + 1], [portraits.observe], "Drawing the notable heads")
+        details = {
+            "text": self.source.name,
+            "samples": len(windows),
+            "seq_len": windows.shape[1],
+            "bos": self.uses_bos(model),
+            "dtype": dtype_name(pick_dtype(model, subject.compute)),
+            "not_measured": findings.gaps,
+            "summary": findings.summary,
+            "heads": findings.rows(),
+        }
+        return Measurement([], details, windows=windows, memory=(findings, portraits))
