@@ -56,6 +56,7 @@ def path_entries(values: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
         for item in values[section] if isinstance(values.get(section), list) else []:
             if isinstance(item, dict) and str(item.get(tag)) in kinds:
                 entries += [(item, key) for key in kinds[item[tag]].path_options]
+                entries.append((item.get("heads"), "file"))
     return [(owner, key) for owner, key in entries if isinstance(owner, dict) and key in owner]
 
 
