@@ -1,0 +1,1 @@
+"""In-context learning probes: sequences whose right answers are known."""

@@ -1,0 +1,1 @@
+"""Small models with known circuits, which calibrate the probes' instruments."""
