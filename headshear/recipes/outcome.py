@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import headshear
-from headshear.core.configs import Origin
 from headshear.core.folders import staged, to_json
 from headshear.evaluate.reports.blocks import Report
 from headshear.evaluate.reports.page import to_html
+
+# Commands that load no model also end here, and should not wait for torch.
+if TYPE_CHECKING:
+    from headshear.core.configs import Origin
 
 RESULTS_FORMAT = 1
 
@@ -45,5 +48,5 @@ def optional_output(output: Path | None) -> Iterator[Path | None]:
             yield folder
 
 
-def model_record(origin: Origin) -> dict[str, Any]:
+def model_record(origin: "Origin") -> dict[str, Any]:
     return {"name": origin.name, "revision": origin.revision, "local": origin.is_local}
