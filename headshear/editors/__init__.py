@@ -4,6 +4,13 @@ from headshear.editors.base import Edit
 from headshear.editors.low_rank import LowRank
 from headshear.editors.mlp_width import MlpWidth
 from headshear.editors.rope import Rope
+from headshear.editors.rope_search import RopeSearch
 from headshear.editors.top_n import TopN
 
-EDITS: dict[str, type[Edit]] = {"low_rank": LowRank, "mlp_width": MlpWidth, "rope": Rope, "top_n": TopN}
+EDITS: dict[str, type[Edit]] = {
+    "low_rank": LowRank,
+    "mlp_width": MlpWidth,
+    "rope": Rope,
+    "rope_search": RopeSearch,
+    "top_n": TopN,
+}

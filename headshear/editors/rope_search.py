@@ -1,0 +1,135 @@
+"""RoPE angles searched for a target length."""
+
+import math
+from collections.abc import Generator
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from headshear.compress.band_search import BandSearch, Setting
+from headshear.compress.calibration import Calibrator
+from headshear.core.anatomy import Layer, Model, layers_of
+from headshear.core.cache import cached
+from headshear.core.devices import computing, pick_dtype
+from headshear.core.errors import InputError
+from headshear.core.logits import Head, embed, final_hidden, require_finite
+from headshear.core.options import Compute, Count
+from headshear.core.plans import Plan, installed
+from headshear.core.rope import frequencies
+from headshear.core.runtime.families import key_value_heads
+from headshear.core.runtime.layers import layer_type
+from headshear.core.text.sources import SELF
+from headshear.editors.base import Edit
+from headshear.editors.rope import rope_plan
+
+# Positions scored in a window. On a small model the output head would otherwise take half of the time.
+_SCORED_POSITIONS = 1024
+
+
+def _far_reaching_layers(model: Model) -> list[Layer]:
+    """The layers that use the table of full attention. Gemma 3's sliding layers have their own, and see no further."""
+    layers = layers_of(model)
+    full = next((layer for layer in layers if layer_type(model.config, layer.index) != "sliding_attention"), layers[0])
+    return [layer for layer in layers if torch.equal(frequencies(layer), frequencies(full))]
+
+
+def _uniform_plan(model: Model, layers: list[Layer], angles: Tensor, gain: float) -> Plan:
+    """The same angles [pairs] and gain for every head of `layers`."""
+    indices = [layer.index for layer in layers]
+    angle_table = angles.expand(key_value_heads(model.config), -1)
+    gain_table = angles.new_full((model.config.num_attention_heads, len(angles)), gain)
+    return rope_plan(
+        model,
+        dict.fromkeys(indices, angle_table) if (angles != 1).any() else {},
+        dict.fromkeys(indices, gain_table) if gain != 1 else {},
+    )
+
+
+@torch.no_grad()
+def _window_loss(model: Model, window: Tensor, compute: Compute) -> float:
+    """The mean next-token loss at evenly spread positions of one window."""
+    dtype, window = pick_dtype(model, compute), window.to(model.device)
+    positions = torch.linspace(0, len(window) - 2, min(_SCORED_POSITIONS, len(window) - 1)).round().long()
+    with computing(model, dtype):
+        head, hidden = Head.of(model), final_hidden(model, embed(model, window[None]))[0, positions]
+        labels = window[positions + 1, None]
+        losses = [-head.log_probabilities(hidden[rows]).gather(1, labels[rows]) for rows in head.chunks(len(hidden))]
+    loss = torch.cat(losses).mean()
+    require_finite(loss, "The model's logits", dtype)
+    return loss.item()
+
+
+class RopeSearch(Edit):
+    """Slow down RoPE's bands so that the loss on calibration windows of `length` tokens is lowest.
+
+    It tries at most `trials` settings on `samples` windows. With `fit_gain` it also scales the rotated pairs' share of
+    the logit, as YaRN's temperature does. `trained_length` is the config's max_position_embeddings by default.
+    """
+
+    type: Literal["rope_search"] = "rope_search"
+    length: Count
+    trained_length: Count | None = None
+    samples: Count = 4
+    trials: Annotated[int, Field(ge=2)] = 32
+    fit_gain: bool = True
+
+    def _trained_length(self, model: Model) -> int:
+        return self.trained_length or model.config.max_position_embeddings
+
+    def _check(self, model: Model) -> None:
+        if self.length <= (trained := self._trained_length(model)):
+            raise InputError(
+                f"length: {self.length:,} is within the {trained:,} tokens that the model was trained on. "
+                "Raise it, or set trained_length if the config overstates that."
+            )
+
+    def _windows(self, model: Model, calibrator: Calibrator) -> Tensor:
+        if calibrator.options.text == SELF:
+            raise InputError(
+                "calibration.text: rope_search cannot use 'self', whose short samples never depend on distant tokens. "
+                "Name a text of long documents, or pydoc."
+            )
+        windows = calibrator.windows(model, self.length)
+        if windows.shape[1] < self.length:
+            raise InputError(
+                f"calibration.text: it has {windows.shape[1]:,} tokens, and rope_search needs a window of "
+                f"{self.length:,}. Give more text."
+            )
+        return windows[torch.linspace(0, len(windows) - 1, min(self.samples, len(windows))).round().long()]
+
+    def _search(self, model: Model, layers: list[Layer], windows: Tensor, compute: Compute) -> dict[str, Tensor]:
+        trained = self._trained_length(model)
+        stretch = self.length / trained
+
+        def losses(setting: Setting) -> Generator[float, None, None]:
+            with installed(model, _uniform_plan(model, layers, setting.angles(stretch), setting.gain)):
+                yield from (_window_loss(model, window, compute) for window in windows)
+
+        search = BandSearch(frequencies(layers[0]) * trained / (2 * math.pi), losses, self.fit_gain)
+        best = search.run(self.trials)
+        return {
+            "angles": best.angles(stretch),
+            "gain": torch.tensor([best.gain], dtype=torch.float64),
+            "history": torch.tensor(search.history, dtype=torch.float64),
+        }
+
+    def _plan(self, model: Model, calibrator: Calibrator) -> Plan:
+        layers, windows = _far_reaching_layers(model), self._windows(model, calibrator)
+        key = calibrator.key(model, windows) | self.model_dump()
+        found = cached("rope-search", key, lambda: self._search(model, layers, windows, calibrator.compute))
+        gain, history = found["gain"].item(), found["history"].tolist()
+        plan = _uniform_plan(model, layers, found["angles"], gain)
+        plan.findings = {
+            "length": self.length,
+            "trained_length": self._trained_length(model),
+            "trials": len(history),
+            "calibration_loss_before": history[0],
+            "calibration_loss_after": history[-1],
+            "gain": gain,
+            "angles": found["angles"].tolist(),
+            "layers": [layer.index for layer in layers],
+            "best_loss_by_trial": history,
+        }
+        return plan
