@@ -18,6 +18,8 @@ from headshear.evaluate.reports.blocks import Chart, HeatMap, Report, Section, S
 from headshear.evaluate.reports.markdown import escape, table_to_markdown, to_markdown
 from headshear.evaluate.reports.page import to_html
 from headshear.evaluate.reports.spreadsheet import table_to_csv
+from headshear.evaluate.reports.summaries import score_highlights
+from headshear.evaluate.scores import Score
 
 ODD = '<script>document.title="ran"</script> $x^$ | *a* _b_ ``` [c](d) &amp;'
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -124,3 +126,14 @@ def test_a_browser_draws_the_page_whole_on_a_narrow_screen(page, tmp_path):
         "styled": "grid",
         "outside": [],
     }
+
+
+def test_highlights_give_the_change_where_there_is_one():
+    loss = Score.mean("a", [1, 2], "lower", exponential=True)
+    scores = {
+        "doubled": Score.mean("a", [1.6931, 2.6931], "lower", exponential=True).summary(loss),
+        "minor": Score.mean("a", [1], "lower", headline=False).summary(),
+        "same": loss.summary(loss),
+        "alone": Score.mean("a", [1, 2], "higher").summary(),
+    }
+    assert score_highlights(scores) == [("doubled", "x2.000"), ("same, within noise", "x1.000"), ("alone", "1.5")]

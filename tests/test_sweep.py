@@ -22,6 +22,7 @@ from headshear.evaluate.task import Measurement, Task
 from headshear.recipes import job, sweep
 from headshear.recipes.reading import parse_overrides
 from headshear.recipes.sweep_commands import value_text
+from headshear.recipes.sweep_report import sweep_report
 from headshear.recipes.sweep_views import pareto_front
 
 from support import cli, cli_json, prose, save_tiny
@@ -251,3 +252,17 @@ _SCALARS = (
 @given(st.recursive(_SCALARS, lambda part: st.lists(part) | st.dictionaries(st.text("ab:"), part), max_leaves=5))
 def test_any_swept_value_is_read_back_from_its_override(value):
     assert parse_overrides([f"key={value_text(value)}"]) == {"key": value}
+
+
+def test_charts_plot_paired_changes_against_savings_with_a_curve_for_each_method(tiny, tmp_path, calls):
+    results = cli_json("sweep", write_recipe(tmp_path, tiny), "-o", tmp_path / "out")
+    sections = {section.title: section.blocks for section in sweep_report(results).sections}
+    chart = next(block for block in sections["Savings against quality"] if getattr(block, "title", "") == PERPLEXITY)
+    assert [series.name for series in chart.series] == ["fisher", "svd", "Pareto front"]
+    svd = [trial for trial in results["trials"] if trial["settings"].get("edits.0.method") == "svd"]
+    changes = [trial["scores"][PERPLEXITY]["change"] for trial in svd]
+    assert chart.series[1].x == [100 * trial["savings"]["parameters"]["share_removed"] for trial in svd]
+    assert chart.series[1].y == [change["value"] for change in changes]
+    assert chart.series[1].high == [change["interval"][1] for change in changes]
+    assert sections["Side by side"][0].columns == ["remove", "fisher", "svd"]
+    assert sections["Ranks by layer"][1].values == [[layer["q"] for layer in trial["plan"]] for trial in svd]

@@ -93,8 +93,8 @@ class Cost(Task):
 
         memory = "the peak of tensors on the GPU" if device.type == "cuda" else "resident memory, libraries included"
         method = (
-            f"Cost was measured from the saved files in a new process, on {device.type} in {dtype} with {threads} "
-            f"thread{'s' * (threads > 1)}: {self.rounds} rounds of a {self.seq_len:,}-token prompt and "
+            f"Cost was measured from the saved files in a new process, on {device.type.upper()} in {dtype} with "
+            f"{threads} thread{'s' * (threads > 1)}: {self.rounds} rounds of a {self.seq_len:,}-token prompt and "
             f"{self.new_tokens} new tokens, one row at a time. Peak memory is {memory}."
         )
         if baseline is not None:

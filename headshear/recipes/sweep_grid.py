@@ -79,7 +79,8 @@ def _grid(values: dict[str, Any], fixed: Collection[str]) -> list[dict[str, Any]
 
 def _unedited(trial: Trial, number: int) -> Trial:
     settings = {key: value for key, value in trial.settings.items() if key.partition(".")[0] in _BASELINE_KEYS}
-    values = {key: value for key, value in trial.values.items() if key in _BASELINE_KEYS | {"version"}} | {"edits": []}
+    values = {key: value for key, value in trial.values.items() if key in {"version", *_BASELINE_KEYS}}
+    values["edits"] = []
     return Trial(number, settings, values, parse_recipe(values))
 
 

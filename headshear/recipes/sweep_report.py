@@ -54,21 +54,20 @@ def _trial_table(layout: Layout, fronts: dict[str, list[int]]) -> Table:
         if name not in row["scores"]:
             return None
         score = row["scores"][name]
-        noise = " ≈" if score.get("change", {}).get("within_noise") else ""
-        return (
-            format_cell(score["value"])
-            + noise
-            + (" ★" if layout.saves and row["trial"] in fronts.get(name, []) else "")
-        )
+        on_front = layout.saves and row["trial"] in fronts.get(name, [])
+        within_noise = bool(score.get("change", {}).get("within_noise"))
+        return "★ " * on_front + "≈ " * within_noise + format_cell(score["value"])
 
-    cells = [
-        [*_opening_cells(row, _keys(rows)), f"{removed(row):.2%}", _qk_saving(row), *(marked(row, n) for n in names)]
-        for row in rows
-    ]
-    note = "≈ Within noise of the unedited model."
-    if layout.saves:
-        note += " ★ On that score's Pareto front: no other row is as small and as good, and better in one of the two."
-    columns = [*_opening_columns(rows), "Model removed", "Q/K removed", *names]
+    def sizes(row: Row) -> list[Cell]:
+        return [f"{removed(row):.2%}", _qk_saving(row)] if layout.saves else []
+
+    cells = [[*_opening_cells(row, _keys(rows)), *sizes(row), *(marked(row, name) for name in names)] for row in rows]
+    note = "≈ Within noise of the unedited model. " + (
+        "★ On that score's Pareto front: no other row is better without being larger, or smaller without being worse."
+        if layout.saves
+        else "No trial removes parameters."
+    )
+    columns = [*_opening_columns(rows), *(["Model removed", "Q/K removed"] if layout.saves else []), *names]
     return Table("Trials", columns, cells, note if names else "")
 
 
@@ -86,7 +85,8 @@ def _longbench_tables(rows: list[Row]) -> list[Table]:
         ]
         for row in rows
     ]
-    note = f"Rows scored: {', '.join(f'{title} {n:,}' for title, n in counts.items())}. A dash was not measured."
+    scored = ", ".join(f"{title} {count:,}" for title, count in counts.items())
+    note = f"Rows scored: {scored}. A dash was not measured, and does not count towards Overall."
     return [Table("LongBench", [*_opening_columns(rows), *_LONGBENCH_COLUMNS.values(), "Q/K saving"], cells, note)]
 
 
@@ -128,7 +128,7 @@ def _command_section(results: dict[str, Any]) -> Section:
         wanted = ", ".join(f"{variable} to that of {name}" for variable, name in results["inputs"].items())
         advice += f" No local path is recorded, so first set {wanted.replace('that of', 'the path of', 1)}."
     commands = "\n".join(row["command"] for row in results["trials"] if row["command"])
-    return Section("Commands", [Text(advice), Text(commands, "code")])
+    return Section("Commands", [Text(advice, "note"), Text(commands, "code")])
 
 
 def _heading(results: dict[str, Any]) -> tuple[str, str]:

@@ -43,7 +43,7 @@ def _position(score: dict[str, Any], against_baseline: bool) -> tuple[float, Any
 
 
 def _change_kind(rows: list[Row], name: str) -> str | None:
-    """ "ratio" or "difference", if every trial with this score was compared with the unedited model on it."""
+    """The kind of the score's change, if every trial that has the score was compared with the unedited model."""
     changes = [row["scores"][name].get("change") for row in rows[1:] if name in row["scores"]]
     return changes[0]["kind"] if changes and all(changes) else None
 
@@ -138,8 +138,11 @@ def trade_off_chart(layout: Layout, name: str, front: list[int]) -> Chart:
         labels = [str(trial) for trial in trials] if len(rows) <= _MOST_LABELS else None
         return Series(label, x, y, [low for low, _ in ends], [high for _, high in ends], style, labels)
 
-    style = "line" if layout.is_numeric else "points"
-    lines = [series(label, [row["trial"] for row in curve], style) for label, curve in layout.curves.items()]
+    style, curves = "line" if layout.is_numeric else "points", layout.curves
+    if layout.axis and not layout.is_numeric and len(curves) == 1 and len(rows) <= _MOST_LABELS:
+        # Such as methods at one budget: each point is a series, so that the legend names it.
+        curves = {setting_text(row["settings"][layout.axis]): [row] for row in rows[1:]}
+    lines = [series(label, [row["trial"] for row in curve], style) for label, curve in curves.items()]
     lines += [series("Pareto front", front, "front")] if layout.saves else []
     lines = [line for line in lines if line.x]
     lowest = min(min(line.low or line.y) for line in lines)
@@ -152,7 +155,7 @@ def trade_off_chart(layout: Layout, name: str, front: list[int]) -> Chart:
         ],
         lines,
         (f"{better.capitalize()} is better. " if better else "")
-        + f"Bars are 95% {'paired ' if kind else ''}bootstrap intervals, and numbers name trials.",
+        + f"Bars are {'paired ' if kind else ''}95% intervals; numbers are trials.",
         log_x=not layout.saves and layout.is_numeric and 0 < 8 * min(places.values()) <= max(places.values()),
         log_y=0 < 4 * lowest < max(max(line.y) for line in lines),
         reference=("unedited", heights[rows[0]["trial"]][0]) if rows[0]["trial"] in heights else None,

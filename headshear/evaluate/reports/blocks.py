@@ -12,7 +12,8 @@ Cell = str | int | float | None
 @dataclass(frozen=True)
 class Text:
     text: str
-    kind: Literal["paragraph", "warning", "code"] = "paragraph"
+    # The terminal shows paragraphs only.
+    kind: Literal["paragraph", "warning", "code", "note"] = "paragraph"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Chart:
     log_y: bool = False
     # A named level to compare with, drawn across the chart.
     reference: tuple[str, float] | None = None
+    x_limits: tuple[float, float] | None = None
+    from_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,5 +97,5 @@ def format_cell(cell: Cell) -> str:
 
 def numeric_columns(table: Table) -> list[bool]:
     """Which columns hold figures, and so align right."""
-    starts_with_figure = re.compile(r"[-+x]?(\d|$)").match
+    starts_with_figure = re.compile(r"[≈★ ]*[-+x]?(\d|$)").match
     return [all(starts_with_figure(format_cell(row[i])) for row in table.rows) for i in range(len(table.columns))]

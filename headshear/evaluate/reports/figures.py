@@ -68,6 +68,10 @@ def _scale_axes(axes: Any, chart: Chart) -> None:
         axes.set_xscale("log", base=2)
     elif all(isinstance(x, int) for series in chart.series for x in series.x):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if chart.x_limits is not None:
+        axes.set_xlim(chart.x_limits)
+    if chart.from_zero:
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     if chart.log_y:
         axes.set_yscale("log")
         low, high = axes.get_ylim()

@@ -7,11 +7,12 @@ from headshear.evaluate.reports.blocks import Cell, Chart, Series, Table, format
 _PART_NAMES = {"qk": "Q/K", "v": "V", "o": "O", "mlp": "MLP"}
 # The factored projections, by their keys in a layer's settings.
 PLAN_NAMES = {"qk": "Q and K, shared", "q": "Q", "k": "K", "v": "V", "o": "O"}
+_MOST_HIGHLIGHTS = 4
 
 
 def with_interval(value: float, interval: Any, pattern: str | None = None) -> str:
     def show(figure: float) -> str:
-        if pattern is None or abs(figure) >= 999.5:
+        if pattern is None or abs(figure) >= 999.5 or figure == 0:
             return ("+" if figure > 0 and "+" in (pattern or "") else "") + format_cell(figure)
         return pattern.format(figure)
 
@@ -32,7 +33,9 @@ def score_table(scores: dict[str, dict[str, Any]]) -> Table:
         rows.append([name, score.get("baseline"), value, change, score["n"]] if compared else [name, value, score["n"]])
     columns = ["Score", "Original", "Edited", "Change", "n"] if compared else ["Score", "Value", "n"]
     paired = ", paired for the change" if compared else ""
-    return Table("Scores", columns, rows, f"Brackets hold 95% bootstrap intervals over the n windows or rows{paired}.")
+    return Table(
+        "Scores", columns, rows, f"Brackets hold 95% bootstrap intervals over the n windows, rows or rounds{paired}."
+    )
 
 
 def savings_table(savings: dict[str, Any]) -> Table:
@@ -78,10 +81,27 @@ def layer_charts(layers: list[dict[str, Any]]) -> list[Chart]:
         )
 
     ranks = [line for key, name in PLAN_NAMES.items() for line in series(key, name)]
-    note = "A layer without a point stays dense. Per-head ranks are averaged over the heads that were cut."
-    charts = [Chart("Rank by layer", "layer", "rank", ranks, note)] if ranks else []
-    if widths := series("mlp", "MLP"):
-        charts.append(
-            Chart("MLP width by layer", "layer", "neurons", widths, "A layer without a point keeps its width.")
+
+    def chart(title: str, unit: str, lines: list[Series], note: str) -> list[Chart]:
+        return [Chart(title, "layer", unit, lines, note, x_limits=(-0.5, len(layers) - 0.5), from_zero=True)] * bool(
+            lines
         )
-    return charts
+
+    by_head = any(isinstance(layer.get(key), list) for layer in layers for key in PLAN_NAMES)
+    note = "A layer without a point stays dense." + " Ranks are a mean over the heads that were cut." * by_head
+    return [
+        *chart("Rank by layer", "rank", ranks, note),
+        *chart("MLP width by layer", "neurons", series("mlp", "MLP"), "A layer without a point keeps its width."),
+    ]
+
+
+def score_highlights(scores: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
+    """The first headline scores, to open a page: each one's change if it has a baseline, and else its value."""
+
+    def highlight(name: str, score: dict[str, Any]) -> tuple[str, str]:
+        if "change" not in score:
+            return name, format_cell(score["value"])
+        figure = describe_change(score["change"] | {"interval": None, "within_noise": None})
+        return name + (", within noise" if score["change"]["within_noise"] else ""), figure
+
+    return [highlight(name, score) for name, score in scores.items() if score["headline"]][:_MOST_HIGHLIGHTS]
