@@ -58,7 +58,7 @@ def retrieval_figures(name: str, questions: int) -> dict:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=MODEL)
-parser.add_argument("--questions", type=int, default=12, help="Retrieval questions at each background; 0 for none.")
+parser.add_argument("--questions", type=int, default=8, help="Retrieval questions at each background; 0 for none.")
 parser.add_argument("--output", type=Path, help="A folder for the inspection's own files.")
 arguments = parser.parse_args()
 

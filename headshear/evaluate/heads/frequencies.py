@@ -1,6 +1,7 @@
 """Which RoPE frequencies a head's logit is made of, and which its slash pattern needs (arXiv 2601.08297)."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ class Frequencies:
             "active_pairs": names,
         }
 
-    def _removals(self, findings: Findings, pairs: int) -> dict[str, dict[str, object]]:
+    def _removals(self, findings: Findings, pairs: int) -> dict[str, Any]:
         """Adds each head's score at its own lag under each removal, and sums up the share that slash heads keep."""
         columns, summary = findings.columns, {}
         for name, scores in self.removed.result().items():
