@@ -90,6 +90,7 @@ def reporting(quiet: bool, verbose: bool) -> Iterator[None]:
             logging.getLogger(name).setLevel(logging.ERROR)
     bars = _Bars() if console(stderr=True).is_terminal else None
     if quiet or bars is None:
+        # transformers' own bars follow this too.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler, level = _Notices(), log.level
     log.addHandler(handler)

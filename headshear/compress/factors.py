@@ -10,6 +10,9 @@ from headshear.core.weights import Factors
 
 # Channel swaps stop once no mixing weight exceeds this, in units of the channels' own sizes.
 _LARGEST_MIX = 1.05
+# An exponent of 0.5 would restore all of an output's power.
+_RESTORED_POWER = 0.35
+_LARGEST_GAIN = 2.0
 
 
 def factored_size(rank: int, shape: tuple[int, int]) -> int:
@@ -27,11 +30,22 @@ class Spectrum:
     # The root mean square of each input channel.
     scales: Tensor
 
-    def factors(self, rank: int) -> Factors:
+    def row_gains(self, rank: int) -> Tensor:
+        """Scales [out, 1] that give each output back part of the power that truncation takes from it.
+
+        A least-squares fit shrinks its outputs. Shrunken queries and keys flatten the softmax, which costs more than
+        the noise that scaling them up adds.
+        """
+        power = self.up.double().square()
+        ratio = power.sum(1, keepdim=True) / power[:, :rank].sum(1, keepdim=True).clamp_min(1e-30)
+        return ratio.pow(_RESTORED_POWER).clamp(1, _LARGEST_GAIN)
+
+    def factors(self, rank: int, restore_power: bool = False) -> Factors:
         down = self.down[:rank].double()
         kept, mixed = _stable_channels(down * self.scales)
         mix = torch.linalg.solve(down[:, kept], down[:, mixed])
-        return Factors(self.up[:, :rank].double() @ down[:, kept], mix, kept, mixed)
+        up = self.up[:, :rank].double() @ down[:, kept]
+        return Factors(up * self.row_gains(rank) if restore_power else up, mix, kept, mixed)
 
 
 def decompose(weight: Tensor, metric: Metric) -> Spectrum:

@@ -25,19 +25,19 @@ def _modules(layer: Layer, part: str) -> dict[str, nn.Module]:
 
 @torch.no_grad()
 def _sampled_gradient(head: Head, hidden: Tensor, uniform: Tensor) -> Tensor:
-    """The loss's gradient at the final states [tokens, hidden], for labels drawn from the model's own predictions.
+    """A random gradient at the final states [tokens, hidden] whose moment is the Fisher information.
 
-    Its moment is the Fisher information, which is the curvature of the KL divergence from the original.
+    That is the curvature of the KL divergence from the original, and the covariance of the output embeddings under
+    the model's own predictions. The difference of two drawn labels has it, and needs no second product with the head.
     """
     gradient = torch.empty_like(hidden)
     for rows in head.chunks(len(hidden)):
         logits = head.logits(hidden[rows])
-        errors = logits.softmax(-1)
-        labels = sample_rows(errors, uniform[rows])
-        errors.scatter_add_(1, labels, errors.new_full(labels.shape, -1))
+        labels = sample_rows(logits.softmax(-1), uniform[rows])
+        drawn = head.weight[labels].float()
         if head.softcap is not None:
-            errors *= 1 - (logits / head.softcap) ** 2
-        gradient[rows] = errors.to(head.weight.dtype) @ head.weight
+            drawn *= 1 - (logits.gather(1, labels)[..., None] / head.softcap) ** 2
+        gradient[rows] = (drawn[:, 0] - drawn[:, 1]) / 2**0.5
     return gradient
 
 
@@ -76,7 +76,7 @@ def _run_batch(
         hidden = final_hidden(model, embed(model, batch).requires_grad_(uniform is not None))
     if uniform is None:
         return inputs, {}
-    at_head = _sampled_gradient(Head.of(model), hidden.detach().flatten(0, 1), uniform.view(-1, 1))
+    at_head = _sampled_gradient(Head.of(model), hidden.detach().flatten(0, 1), uniform.view(-1, 2))
     gradients = torch.autograd.grad(hidden, list(outputs.values()), at_head.view_as(hidden))
     return inputs, dict(zip(outputs, gradients, strict=True))
 
@@ -88,7 +88,7 @@ def measure_moments(
     dtype = pick_dtype(model, compute)
     moments = {f"{layer.index}.{part}": _SiteMoments(layer, part) for layer, part in sites}
     modules = {module for site in moments.values() for module in site.modules.values()}
-    noise = torch.rand(windows.shape, generator=torch.Generator().manual_seed(compute.seed + 1))
+    noise = torch.rand(*windows.shape, 2, generator=torch.Generator().manual_seed(compute.seed + 1))
     steps = list(zip(batches(windows, model, compute), batches(noise, model, compute), strict=True))
     for batch, uniform in track(steps, "Calibrating"):
         with computing(model, dtype):

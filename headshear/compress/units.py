@@ -79,7 +79,7 @@ def make_unit(layer: Layer, name: str, moments: dict[str, Tensor] | None, saving
         errors = [float(spectrum.errors[rank]) for rank in savings]
 
         def solve(size: int) -> LayerChange:
-            return factored(layer, name, spectrum.factors(size))
+            return factored(layer, name, spectrum.factors(size, restore_power=name == "qk"))
 
     curve = Curve(torch.tensor([0, *savings.values()]), torch.tensor([0.0, *errors], dtype=torch.float64))
     return Unit(layer, name, list(savings), curve, solve)

@@ -1,5 +1,6 @@
 """Faster CPU routes for two operations, swapped in only while headshear itself runs a model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,9 +68,19 @@ def _attention(
     return tiled_attention(query, key, value, attn_mask, is_causal, scale or query.shape[-1] ** -0.5)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each layer's activations back to the system and faulting them in again.
+
+    It keeps blocks up to the size of the largest that it has seen freed, at most 32 MiB. Elsewhere this does nothing.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 class CpuKernels(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
+        _keep_freed_memory()
         self.routes: dict[Any, Callable[..., Tensor]] = {}
         if dtype == torch.float32:
             self.routes[functional.linear] = fast_linear

@@ -13,8 +13,10 @@ from headshear.core.options import Compute
 from headshear.core.progress import track
 
 # Logits held at once. On a CPU their float32 copy stays under the size from which malloc maps fresh pages.
-_CPU_LOGITS = 2**23 - 2**16
+_CPU_LOGITS = 2**22
 _ACCELERATOR_LOGITS = 2**27
+_TILE_ROWS, _CPU_TILE_TOKENS = 1024, 1024
+_SAMPLING_BLOCK = 128
 
 
 def embed(model: Model, token_ids: Tensor) -> Tensor:
@@ -44,8 +46,9 @@ class Head:
         size = max(32, (_CPU_LOGITS if self.weight.device.type == "cpu" else _ACCELERATOR_LOGITS) // len(self.weight))
         return [slice(start, start + size) for start in range(0, rows, size)]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = torch.nn.functional.linear(hidden.to(self.weight.device, self.weight.dtype), self.weight).float()
+    def logits(self, hidden: Tensor, tokens: slice = slice(None)) -> Tensor:
+        weight = self.weight[tokens]
+        logits = torch.nn.functional.linear(hidden.to(weight.device, weight.dtype), weight).float()
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
     def log_probabilities(self, hidden: Tensor) -> Tensor:
@@ -83,21 +86,49 @@ def predict(
         return Predictions(windows, torch.cat(hidden), Head.of(model))
 
 
+def _normalised(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """log_softmax and logsumexp of each row. The second falls out of the first, which is one fused pass."""
+    log_probabilities = logits.log_softmax(-1)
+    return log_probabilities, logits[:, 0] - log_probabilities[:, 0]
+
+
+def _score_rows(
+    head: Head, hidden: Tensor, labels: Tensor, reference: tuple[Head, Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    """Losses and divergences [rows], from tiles of the vocabulary small enough to stay in a CPU's cache."""
+    size = _CPU_TILE_TOKENS if hidden.device.type == "cpu" else _ACCELERATOR_LOGITS // len(hidden)
+    label_logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    totals, reference_totals, gaps = [], [], []
+    for start in range(0, len(head.weight), size):
+        tile = slice(start, start + size)
+        logits = head.logits(hidden, tile)
+        picked = logits.gather(1, (labels - start).clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
+        label_logits = picked.where(labels >= start, label_logits)
+        totals.append(_normalised(logits)[1])
+        if reference is not None:
+            expected = reference[0].logits(reference[1], tile).to(logits.device)
+            within_tile, total = _normalised(expected)
+            reference_totals.append(total)
+            gaps.append(expected.sub_(logits).mul_(within_tile.exp_()).sum(-1))
+    total = torch.stack(totals).logsumexp(0)
+    if reference is None:
+        return total - label_logits, torch.zeros_like(total)
+    masses = torch.stack(reference_totals)
+    return total - label_logits, (masses.softmax(0) * torch.stack(gaps)).sum(0) + (total - masses.logsumexp(0))
+
+
 @torch.no_grad()
 def score(predictions: Predictions, reference: Predictions | None = None) -> tuple[Tensor, Tensor | None]:
     """Each target's loss [windows, targets] in nats and, given a reference, KL(reference || predictions)."""
     head, (count, targets, _) = predictions.head, predictions.hidden.shape
-    hidden = predictions.hidden.flatten(0, 1)
-    labels = predictions.windows[:, -targets:].reshape(-1, 1).to(head.weight.device)
-    losses, divergences = torch.empty(len(hidden)), torch.zeros(len(hidden))
-    with mixed_precision(head.weight.device, head.weight.dtype):
-        for rows in track(head.chunks(len(hidden)), "Computing the loss"):
-            log_probabilities = head.log_probabilities(hidden[rows])
-            losses[rows] = -log_probabilities.gather(1, labels[rows])[:, 0]
-            if reference is not None:
-                expected = reference.head.log_probabilities(reference.hidden.flatten(0, 1)[rows]).to(labels.device)
-                gaps = log_probabilities.neg_().add_(expected)
-                divergences[rows] = gaps.mul_(expected.exp_()).sum(-1)
+    hidden, device = predictions.hidden.flatten(0, 1), head.weight.device
+    labels = predictions.windows[:, -targets:].flatten().to(device)
+    losses, divergences = torch.empty(len(hidden)), torch.empty(len(hidden))
+    with mixed_precision(device, head.weight.dtype):
+        for start in track(range(0, len(hidden), _TILE_ROWS), "Computing the loss"):
+            rows = slice(start, start + _TILE_ROWS)
+            other = None if reference is None else (reference.head, reference.hidden.flatten(0, 1)[rows])
+            losses[rows], divergences[rows] = _score_rows(head, hidden[rows].to(device), labels[rows], other)
     require_finite(losses + divergences, "The model's logits", head.weight.dtype)
     return losses.view(count, targets), None if reference is None else divergences.view(count, targets)
 
@@ -107,9 +138,24 @@ def token_losses(model: Model, windows: Tensor, compute: Compute, targets: int |
     return score(predict(model, windows, compute, targets))[0]
 
 
+def _pick(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """Where `uniform` [..., 1] falls among `weights` [..., n], and how far into that weight, from 0 to 1."""
+    cumulative = weights.cumsum(-1)
+    target = uniform * cumulative[..., -1:]
+    index = torch.searchsorted(cumulative, target, right=True).clamp_max(weights.shape[-1] - 1)
+    width = weights.gather(-1, index)
+    return index, (1 - (cumulative.gather(-1, index) - target) / width.clamp_min(1e-30)).clamp(0, 1 - 1e-6)
+
+
 def sample_rows(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """One index [rows, 1] from each row's distribution, given uniform noise [rows, 1]. Far faster than multinomial."""
-    cumulative = probabilities.cumsum(-1)
-    return torch.searchsorted(cumulative, uniform.to(cumulative.device) * cumulative[:, -1:]).clamp_max(
-        cumulative.shape[-1] - 1
-    )
+    """Indices [rows, draws] from each row's distribution, given uniform noise [rows, draws].
+
+    It picks a block of the vocabulary and then a token in it, which is far faster than `multinomial`.
+    """
+    rows, size = probabilities.shape
+    if size % _SAMPLING_BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, -size % _SAMPLING_BLOCK))
+    blocks = probabilities.view(rows, -1, _SAMPLING_BLOCK)
+    block, within = _pick(blocks.sum(-1), uniform.to(blocks.device))
+    offset, _ = _pick(blocks[torch.arange(rows, device=blocks.device)[:, None], block], within[..., None])
+    return (block * _SAMPLING_BLOCK + offset[..., 0]).clamp_max(size - 1)

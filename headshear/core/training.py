@@ -74,7 +74,9 @@ def training(
             def forward_and_recomputation() -> tuple[Any, Any]:
                 return nullcontext(), mixed_precision(model.device, dtype)
 
-            model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": forward_and_recomputation})
+            # transformers renamed this method.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False, "context_fn": forward_and_recomputation})
             # Checkpointing acts only in training mode, which must not reach the dropout further in.
             for layer in layers_of(model):
                 layer.module.training = True

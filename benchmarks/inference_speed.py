@@ -1,0 +1,40 @@
+"""Prefill and decoding of a reloaded checkpoint against its original, with stock transformers alone.
+
+python benchmarks/inference_speed.py FOLDER [--prefill 1.15] [--decoding 1.05]
+"""
+
+import argparse
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from harness import MODEL, report, time_ratio
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder")
+parser.add_argument("--prefill", type=float, help="the least speed-up that counts as met")
+parser.add_argument("--decoding", type=float, default=0.95, help="the least speed-up that counts as met")
+arguments = parser.parse_args()
+
+prompt = torch.randint(1000, 40_000, (1, 512), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def prefill(model):
+    model(prompt, logits_to_keep=1)
+
+
+def decoding(model):
+    start = prompt[:, :4]
+    model.generate(start, attention_mask=torch.ones_like(start), min_new_tokens=24, max_new_tokens=24, pad_token_id=0)
+
+
+models = [AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in (MODEL, arguments.folder)]
+figures = {}
+for work in (prefill, decoding):
+    for model in models:
+        work(model)
+    figures[work.__name__] = time_ratio(*(partial(work, model) for model in models), rounds=11)
+least = {name: getattr(arguments, name) for name in figures}
+report(figures, {f"{name} at least {bar}": figures[name] >= bar for name, bar in least.items() if bar})

@@ -1,0 +1,72 @@
+"""Quality at equal parameters removed, under the protocol of docs/benchmarks.md.
+
+python benchmarks/quality.py FOLDER [CASE ...] [--model MODEL] [--method METHOD] [--judge JUDGE.py]
+
+Each case is compressed into FOLDER by the code behind `headshear run`, reloaded and scored.
+With --judge, that script scores the saved files instead, in float32 and without headshear.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from headshear.recipes.job import Job
+from headshear.recipes.run import run_recipe
+from headshear.recipes.schema import parse_recipe
+
+from harness import CALIBRATION, EVALUATION, MODEL, data, report
+
+# The edit, recovery steps, and the most that SmolLM2-135M's perplexity may rise (WikiText, C4).
+CASES = {
+    "qk50": ({"remove": 0.5}, 0, (1.038, 1.055)),
+    "qk75": ({"remove": 0.75}, 0, (1.165, 1.195)),
+    "all10": ({"targets": "all", "remove_total": 0.1}, 0, (1.10, 1.24)),
+    "all20": ({"targets": "all", "remove_total": 0.2}, 0, (1.30, 1.75)),
+    "qk75-recovered": ({"remove": 0.75}, 64, (1.075, 1.12)),
+    "stock10": ({"stock": True, "remove_total": 0.1}, 0, None),
+}
+
+
+def measure(case, arguments):
+    edit, steps, _ = CASES[case]
+    size = {"seq_len": arguments.seq_len}
+    tasks = [{"task": "perplexity", "text": data(text), "samples": arguments.windows, **size} for text in EVALUATION]
+    recipe = {
+        "version": 1,
+        "model": arguments.model,
+        "calibration": {"text": data(CALIBRATION), "samples": arguments.samples, **size},
+        "edits": [{"type": "low_rank", "method": arguments.method, **edit}],
+        "recover": {"steps": steps} if steps else None,
+        "evaluate": [] if arguments.judge else tasks,
+    }
+    folder = arguments.folder / case
+    results = run_recipe(parse_recipe(recipe), Job(folder, overwrite=True)).results
+    if arguments.judge:
+        command = [sys.executable, arguments.judge, folder, "--base", arguments.model]
+        verdict = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        return {"removed": verdict["share_of_model_removed"], "ratios": list(verdict["perplexity_ratio"].values())}
+    ratios = [score["change"]["value"] for score in results["scores"].values() if "change" in score]
+    return {"removed": results["savings"]["parameters"]["share_removed"], "ratios": ratios}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--method", default="fisher")
+    parser.add_argument("--judge", type=Path)
+    parser.add_argument("--samples", type=int, default=32, help="calibration windows")
+    parser.add_argument("--windows", type=int, default=16, help="evaluation windows")
+    parser.add_argument("--seq-len", type=int, default=1024)
+    arguments = parser.parse_args()
+
+    figures, targets = {}, {}
+    for case in arguments.cases:
+        figures[case] = measure(case, arguments)
+        print(case, figures[case], file=sys.stderr, flush=True)
+        if (limits := CASES[case][2]) and (arguments.model, arguments.method) == (MODEL, "fisher"):
+            targets[case] = all(ratio <= limit for ratio, limit in zip(figures[case]["ratios"], limits, strict=True))
+    report(figures, targets)
