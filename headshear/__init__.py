@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from headshear.compress.calibration import Calibration
     from headshear.compress.recovery import Recover
     from headshear.core.checkpoints import load
-    from headshear.editors import LowRank, MlpWidth, Rope, TopN
+    from headshear.editors import LowRank, MlpWidth, Rope, RopeSearch, TopN
     from headshear.recipes.api import apply, edited, perplexity, save
+    from headshear.recipes.publish import publish
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,12 +26,14 @@ __all__ = [
     "MlpWidth",
     "Recover",
     "Rope",
+    "RopeSearch",
     "RunError",
     "TopN",
     "apply",
     "edited",
     "load",
     "perplexity",
+    "publish",
     "save",
 ]
 
@@ -38,8 +41,9 @@ _HOMES = {
     "compress.calibration": ("Calibration",),
     "compress.recovery": ("Recover",),
     "core.checkpoints": ("load",),
-    "editors": ("LowRank", "MlpWidth", "Rope", "TopN"),
+    "editors": ("LowRank", "MlpWidth", "Rope", "RopeSearch", "TopN"),
     "recipes.api": ("apply", "edited", "perplexity", "save"),
+    "recipes.publish": ("publish",),
 }
 
 

@@ -6,13 +6,20 @@ from typing import Annotated
 import typer
 
 import headshear
-from headshear.cli import editing, evaluation
+from headshear.cli import editing, evaluation, inspection, longbench, probing, publishing, set_size, sweep
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compress")(editing.compress)
 app.command("run")(editing.run)
 app.command("recipes")(editing.recipes)
 app.command("eval")(evaluation.evaluate)
+app.add_typer(longbench.app, name="longbench")
+app.command("set-size")(set_size.set_size)
+app.command("sweep")(sweep.sweep)
+app.command("inspect")(inspection.inspect)
+app.command("probe")(probing.probe)
+app.command("export")(publishing.export)
+app.command("publish")(publishing.publish)
 
 
 def _print_version(wanted: bool) -> None:
