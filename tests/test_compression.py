@@ -21,7 +21,7 @@ ENOUGH = hs.Calibration(text="pydoc", samples=48, seq_len=64, sampled=0)
 
 
 def divergence(model, original):
-    windows = Perplexity(samples=8, seq_len=64).windows(original, tiny_tokenizer())
+    windows = Perplexity(samples=100, seq_len=64).windows(original, tiny_tokenizer())
     ours, theirs = (logits(either, windows).log_softmax(-1) for either in (model, original))
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
 
@@ -50,7 +50,7 @@ def test_the_default_method_beats_both_baselines(family):
     assert errors == sorted(errors)
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "olmo2", "gemma2", "gpt_neox"])
 def test_drift_correction_brings_the_model_closer(family):
     corrected, plain = (
         divergence(

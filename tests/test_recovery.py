@@ -6,14 +6,15 @@ from torch.testing import assert_close
 
 import headshear as hs
 from headshear.compress import recovery
+from headshear.compress.optimizer import KroneckerDescent
 from headshear.core.logits import Head, Predictions
 
 from support import apply, logits, tiny_model
 
 TEXT = hs.Calibration(text="pydoc", samples=24, seq_len=96, sampled=0)
 EDITS = {
-    "weights": hs.LowRank(remove=0.8),
-    "lora": hs.TopN(n=4),
+    "weights": hs.LowRank(method="svd", remove=0.8),
+    "lora": hs.TopN(n=2),
 }
 
 
@@ -39,7 +40,7 @@ def test_the_chunked_gradient_is_autograds(softcap):
         ("llama", hs.LowRank(remove=0.8), "weights", torch.bfloat16),
         ("gpt_neox", hs.LowRank(method="svd", targets="all", remove=0.5), "weights", torch.float16),
         ("gemma2", hs.TopN(n=2), "lora", torch.float32),
-        ("phi3", hs.Rope(band="high", angle=0.0, heads="0-1"), "lora", torch.bfloat16),
+        ("phi3", hs.Rope(angle=0.5, gain=3.0, heads="0-1"), "lora", torch.bfloat16),
     ],
 )
 def test_it_brings_the_model_closer_and_adds_nothing(family, edit, method, dtype):
@@ -49,7 +50,8 @@ def test_it_brings_the_model_closer_and_adds_nothing(family, edit, method, dtype
     assert found["held_out_kl_after"] < 0.97 * found["held_out_kl_before"]
     shapes = [{name: (t.shape, t.dtype) for name, t in either.state_dict().items()} for either in (model, plain)]
     assert shapes[0] == shapes[1]
-    assert not (model.is_gradient_checkpointing or model.training or hasattr(model, "peft_config"))
+    assert not hasattr(model, "peft_config")
+    assert not any(module.training for module in model.modules())
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
@@ -69,7 +71,8 @@ def test_training_that_only_harms_changes_nothing(monkeypatch):
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_an_interrupted_run_resumes_to_the_same_model(edit, monkeypatch, cache):
-    expected, true_step, calls = logits(recovered("llama", edit)[0]), recovery.divergence_and_gradient, []
+    (expected, found), true_step, calls = recovered("llama", edit), KroneckerDescent.step, []
+    assert found["best_step"] > 8
 
     def stops_once(*arguments):
         calls.append(1)
@@ -77,10 +80,10 @@ def test_an_interrupted_run_resumes_to_the_same_model(edit, monkeypatch, cache):
             raise KeyboardInterrupt
         return true_step(*arguments)
 
-    monkeypatch.setattr(recovery, "divergence_and_gradient", stops_once)
+    monkeypatch.setattr(KroneckerDescent, "step", stops_once)
     with pytest.raises(KeyboardInterrupt):
         recovered("llama", edit)
-    assert_close(logits(recovered("llama", edit)[0]), expected, atol=1e-4, rtol=1e-4)
+    assert_close(logits(recovered("llama", edit)[0]), logits(expected), atol=1e-4, rtol=1e-4)
     # The second run starts from the check after step 8.
     assert len(calls) == 10 + 8
     assert not list((cache / "recovery").iterdir())

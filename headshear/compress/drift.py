@@ -38,21 +38,22 @@ def ridge_correction(neurons: Tensor, errors: Tensor, weights: Tensor) -> Tensor
 
 
 def _advance(walker: LayerWalker, layer: Layer, states: Tensor) -> tuple[Tensor, Tensor]:
-    """Run the layer over `states` in place. Returns its MLP's neurons, and the values that the fit aims to match.
-
-    Those are the residual stream, unless a norm follows the MLP: then only the MLP's own output is linear in it.
-    """
+    """Run the layer over `states` in place. Returns its MLP's neurons, and the root mean square of its output."""
     neurons: list[Tensor] = []
-    outputs: list[Tensor] = []
+    sizes: list[Tensor] = []
 
     def keep(active: Tensor, output: Tensor) -> None:
         neurons.append(active.to(walker.dtype))
-        if layer.family.norm_after_mlp:
-            outputs.append(output.float())
+        sizes.append(output.float().square().mean(-1, keepdim=True).sqrt())
 
     with listening([(layer.mlp_output, keep)]):
         walker.advance(layer, states)
-    return torch.cat(neurons), torch.cat(outputs) if outputs else states
+    return torch.cat(neurons), torch.cat(sizes)
+
+
+def _through_norm(errors: Tensor, sizes: Tensor, scale: Tensor) -> Tensor:
+    """The change to an RMS norm's input that, to first order, adds `errors` to its output."""
+    return errors * sizes * scale / (scale.square() + _RIDGE[0] * scale.square().mean())
 
 
 def correct_drift(model: Model, plan: Plan, windows: Tensor, weights: dict[int, Tensor], compute: Compute) -> None:
@@ -61,22 +62,23 @@ def correct_drift(model: Model, plan: Plan, windows: Tensor, weights: dict[int, 
     original = walker.first_inputs(windows)
     drifted = original.clone()
     for layer in track(layers_of(model)[: max(weights) + 1], "Correcting drift"):
-        if layer.index not in weights:
-            walker.advance(layer, original)
-            with installed(model, plan.for_layer(layer.index)):
-                walker.advance(layer, drifted)
-            continue
-        wanted = _advance(walker, layer, original)[1]
-        inputs = drifted.clone() if layer.family.norm_after_mlp else None
+        walker.advance(layer, original)
+        scale = layer.scale_after_mlp() if layer.index in weights else None
+        inputs = None if scale is None else drifted.clone()
         with installed(model, plan.for_layer(layer.index)):
-            neurons, reached = _advance(walker, layer, drifted)
-            require_finite(reached, f"The compressed layer {layer.index}", walker.dtype)
-            correction = ridge_correction(neurons, wanted - reached, weights[layer.index])
+            if layer.index not in weights:
+                walker.advance(layer, drifted)
+                continue
+            neurons, sizes = _advance(walker, layer, drifted)
+            require_finite(drifted, f"The compressed layer {layer.index}", walker.dtype)
+            errors = original - drifted if scale is None else _through_norm(original - drifted, sizes, scale)
+            correction = ridge_correction(neurons, errors, weights[layer.index])
             plan.add(layer.index, {}, {mlp_output_name(layer): layer.weight("mlp") + correction})
         if inputs is None:
             for states, active in zip(drifted, neurons, strict=True):
                 states += fast_linear(active, correction.to(active.dtype))
         else:
+            # The output is not linear in the correction, so the layer runs again.
             drifted = inputs
             with installed(model, plan.for_layer(layer.index)):
                 walker.advance(layer, drifted)

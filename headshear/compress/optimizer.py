@@ -1,6 +1,6 @@
 """An optimiser for a few dozen steps of distillation, with no learning rate to tune."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ _DAMPING = 0.1
 # Wider sides keep only their diagonal, which bounds memory and time on large models.
 _WIDEST_FULL_SIDE = 2048
 _REFRESH_EVERY = 8
+
+
+def _is_refresh(count: int) -> bool:
+    """Estimates change fastest at first."""
+    return count in (1, 2, 3, 5) or count % _REFRESH_EVERY == 0
 
 
 def _side_moment(gradient: Tensor) -> Tensor:
@@ -31,34 +36,50 @@ def _times(inverse: Tensor, gradient: Tensor) -> Tensor:
     return inverse @ gradient if inverse.ndim == 2 else inverse[:, None] * gradient
 
 
-class KroneckerPolyak(torch.optim.Optimizer):
-    """Gradients of matrices preconditioned on both sides, as in Shampoo with exponent 1, under Polyak's step size.
-
-    The loss is a divergence whose least value is near 0, so each step is sized to remove the share `lr` of it.
-    """
-
-    def __init__(self, matrices: Iterable[Tensor], lr: float) -> None:
-        super().__init__(matrices, {"lr": lr})
-
-    def _direction(self, matrix: Tensor, gradient: Tensor) -> Tensor:
-        state = self.state[matrix]
-        count = state["count"] = state.get("count", 0) + 1
-        state["energy"] = state.get("energy", 0) + gradient.square().mean()
+def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
+    count = state["count"] = state.get("count", 0) + 1
+    state["energy"] = state.get("energy", 0) + gradient.square().mean()
+    with torch.autocast(gradient.device.type, enabled=False):
         for side, oriented in (("left", gradient), ("right", gradient.T)):
             state[side] = state.get(side, 0) + _side_moment(oriented)
-            if count <= 2 or count % _REFRESH_EVERY == 0 or count == _REFRESH_EVERY // 2:
+            if _is_refresh(int(count)):
                 state[f"{side}_inverse"] = _inverse(state[side])
         direction = _times(state["right_inverse"], _times(state["left_inverse"], gradient).T).T
-        return direction * (count / state["energy"])
+    return direction * (count / state["energy"])
+
+
+class KroneckerDescent:
+    """Gradients of matrices preconditioned on both sides, as in Shampoo with exponent 1, with a measured step size.
+
+    The size is kept as `reach`: the share of the loss that the best step would remove if the loss were linear.
+    """
+
+    def __init__(self, matrices: Mapping[str, Tensor]) -> None:
+        self.matrices = matrices
+        self.state: dict[str, dict[str, Any]] = {name: {} for name in matrices}
+        self.reach = 0.25
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        """`closure` returns the loss whose gradients the matrices hold."""
-        loss = closure()
-        (group,) = self.param_groups
-        moves = [(m, self._direction(m, m.grad)) for m in group["params"] if m.grad is not None and m.grad.any()]
-        slope = sum(float((matrix.grad * direction).sum()) for matrix, direction in moves)
-        if slope > 0:
+    def step(self, number: int, share: float, loss: float, measure_loss: Callable[[], float]) -> None:
+        """Take `share` of the step that is best for this batch, whose gradients the matrices hold and then lose."""
+        moves, slope = [], 0.0
+        for name, matrix in self.matrices.items():
+            if matrix.grad is not None and matrix.grad.any():
+                moves.append((matrix, _direction(self.state[name], matrix.grad)))
+                slope += float((matrix.grad * moves[-1][1]).sum())
+            matrix.grad = None
+        if slope <= 0 or loss <= 0:
+            return
+
+        def move(reach: float) -> None:
             for matrix, direction in moves:
-                matrix.sub_(direction, alpha=group["lr"] * max(loss, 0.0) / slope)
-        return loss
+                matrix.sub_(direction, alpha=reach * loss / slope)
+
+        tried = 0.0
+        if _is_refresh(number):
+            tried = self.reach
+            move(tried)
+            # A parabola through the loss here, and the loss and slope at the start, has its minimum at the best step.
+            bend = measure_loss() / loss - 1 + tried
+            self.reach = min(2.0, tried * min(2.0, max(0.1, tried / (2 * max(bend, 1e-9)))))
+        move(share * self.reach - tried)

@@ -1,6 +1,7 @@
 """Recovery: distilling the original model into the edited one, without adding parameters."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from headshear.compress.calibration import Calibrator, hold_out
-from headshear.compress.optimizer import KroneckerPolyak
+from headshear.compress.optimizer import KroneckerDescent
 from headshear.core.anatomy import Model
 from headshear.core.cache import cache_path, model_digest, read_entry, write_entry
 from headshear.core.devices import dtype_name, pick_dtype
@@ -34,8 +35,8 @@ class Recover(Options):
     steps: Count = 64
     method: Literal["auto", "weights", "lora"] = "auto"
     rank: Count = 16
-    # The share of a window's divergence that the first step aims to remove. It falls linearly to 0.
-    step_size: Annotated[float, Field(gt=0, le=2)] = 1.0
+    # The first step, as a share of the one that is best for its own window. It falls linearly to 0.
+    step_size: Annotated[float, Field(gt=0, le=2)] = 0.5
 
 
 class Teacher:
@@ -81,7 +82,7 @@ class _Run:
 
     def __init__(self, student: Student, path: Path, start: float) -> None:
         self.matrices, self.path = student.matrices, path
-        self.optimizer = KroneckerPolyak(self.matrices.values(), lr=0.0)
+        self.optimizer = KroneckerDescent(self.matrices)
         # The held-out divergence at each check, as (step, value).
         self.checks = [(0, start)]
         self.best: dict[str, Tensor] = {}
@@ -90,9 +91,12 @@ class _Run:
         if divergence < min(value for _, value in self.checks):
             self.best = {name: matrix.detach().clone() for name, matrix in self.matrices.items()}
         self.checks.append((step, divergence))
-        saved = {"checks": torch.tensor(self.checks, dtype=torch.float64)}
+        saved = {
+            "checks": torch.tensor(self.checks, dtype=torch.float64),
+            "reach": torch.tensor(self.optimizer.reach, dtype=torch.float64),
+        }
         for name, matrix in self.matrices.items():
-            state = self.optimizer.state[matrix] | {"now": matrix} | ({"best": self.best[name]} if self.best else {})
+            state = self.optimizer.state[name] | {"now": matrix} | ({"best": self.best[name]} if self.best else {})
             saved |= {f"{name}/{kind}": torch.as_tensor(values) for kind, values in state.items()}
         write_entry(self.path, saved)
 
@@ -101,6 +105,7 @@ class _Run:
         if (saved := read_entry(self.path)) is None:
             return 0
         self.checks = [(int(step), value) for step, value in saved.pop("checks").tolist()]
+        self.optimizer.reach = saved.pop("reach").item()
         for key, values in saved.items():
             name, kind = key.split("/")
             matrix = self.matrices[name]
@@ -109,7 +114,7 @@ class _Run:
             elif kind == "best":
                 self.best[name] = values.to(matrix.device, copy=True)
             else:
-                self.optimizer.state[matrix][kind] = values.to(matrix.device, copy=True)
+                self.optimizer.state[name][kind] = values.to(matrix.device, copy=True)
         log.info("Resuming recovery after step %d.", self.checks[-1][0])
         return self.checks[-1][0]
 
@@ -120,20 +125,20 @@ def _train(model: Model, teacher: Teacher, options: Recover, compute: Compute, r
     accelerator = Accelerator(cpu=model.device.type == "cpu", device_placement=False)
     order = torch.randperm(len(teacher.training.windows), generator=torch.Generator().manual_seed(compute.seed))
     checks = {options.steps * part // _CHECKS for part in range(1, _CHECKS + 1)}
+    head = Head.of(model)
+
+    def loss_on(window: int) -> float:
+        """The window's divergence. Where gradients are enabled, they are left in the matrices."""
+        hidden = final_hidden(model, embed(model, teacher.training.windows[window, None].to(model.device)))[0, :-1]
+        loss, gradient = divergence_and_gradient(head, hidden.detach(), teacher.training, window)
+        require_finite(gradient, "The recovery gradient", head.weight.dtype)
+        if torch.is_grad_enabled():
+            accelerator.backward((hidden * gradient).sum())
+        return loss
+
     for step in track(range(run.resume(), options.steps), "Recovering"):
-        window = int(order[(step * accelerator.num_processes + accelerator.process_index) % len(order)])
-        tokens = teacher.training.windows[window, None].to(model.device)
-        hidden = final_hidden(model, embed(model, tokens))[0, :-1]
-        loss, gradient = divergence_and_gradient(Head.of(model), hidden.detach(), teacher.training, window)
-        require_finite(gradient, "The recovery gradient", Head.of(model).weight.dtype)
-        accelerator.backward((hidden * gradient).sum())
-        for matrix in run.matrices.values():
-            matrix.grad = accelerator.reduce(matrix.grad, "mean")
-        mean_loss = float(accelerator.reduce(torch.tensor(loss, device=model.device), "mean"))
-        run.optimizer.param_groups[0]["lr"] = options.step_size * (1 - step / options.steps)
-        with torch.autocast(model.device.type, enabled=False):
-            run.optimizer.step(lambda loss=mean_loss: loss)
-        run.optimizer.zero_grad()
+        measure = partial(loss_on, int(order[step % len(order)]))
+        run.optimizer.step(step + 1, options.step_size * (1 - step / options.steps), measure(), measure)
         if step + 1 in checks:
             run.check(step + 1, _held_out_divergence(model, teacher, compute))
 

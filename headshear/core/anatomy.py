@@ -73,6 +73,12 @@ class Layer:
     def mlp_output(self) -> nn.Linear:
         return getattr(self.module.mlp, str(self.family.mlp_output))
 
+    def scale_after_mlp(self) -> Tensor | None:
+        """The per-channel scale of the norm that follows the MLP, in the families that have one."""
+        if not self.family.norm_after_mlp:
+            return None
+        return self.module.post_feedforward_layernorm.weight.detach().float() + self.family.norm_offset
+
     def path(self, name: str) -> str:
         """Where a projection lies within the layer, once a fused one has been split."""
         if name == "o":

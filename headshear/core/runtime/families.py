@@ -25,7 +25,7 @@ class Family:
     final_norm: str = "norm"
     # Whether a norm follows q_proj, and whether its weight spans one head or all of them.
     query_norm: Literal["head", "all"] | None = None
-    # The norm's effective scale is this plus its weight.
+    # A norm's effective scale is this plus its weight.
     norm_offset: float = 0.0
     # The MLP's output is normalised before it joins the residual stream.
     norm_after_mlp: bool = False
@@ -40,7 +40,7 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM"),
     "qwen3": Family("Qwen3ForCausalLM", query_norm="head"),
     "gemma": Family("GemmaForCausalLM", needs_bos=True),
-    "gemma2": Family("Gemma2ForCausalLM", norm_after_mlp=True, needs_bos=True),
+    "gemma2": Family("Gemma2ForCausalLM", norm_offset=1.0, norm_after_mlp=True, needs_bos=True),
     "gemma3_text": Family("Gemma3ForCausalLM", query_norm="head", norm_offset=1.0, norm_after_mlp=True, needs_bos=True),
     "phi3": Family("Phi3ForCausalLM", fused_qkv="qkv_proj", mlp_inputs=("gate_up_proj",)),
     "olmo2": Family("Olmo2ForCausalLM", query_norm="all", norm_after_mlp=True),
