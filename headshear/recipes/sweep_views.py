@@ -1,5 +1,6 @@
 """Views of a sweep's rows: the Pareto front, savings against each score, methods side by side, and ranks."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -169,9 +170,9 @@ def side_by_side(layout: Layout, name: str) -> Table:
         score = row["scores"].get(name)
         if score is None:
             return None
-        return (
-            describe_change(score["change"]) if "change" in score else with_interval(score["value"], score["interval"])
-        )
+        if "change" not in score:
+            return with_interval(score["value"], score["interval"])
+        return "≈ " * bool(score["change"]["within_noise"]) + describe_change(score["change"] | {"within_noise": None})
 
     lines: dict[str, dict[str, Cell]] = {}
     for label, curve in layout.curves.items():
@@ -182,21 +183,23 @@ def side_by_side(layout: Layout, name: str) -> Table:
         name + (", against the unedited model" if _change_kind(layout.rows, name) else ""),
         [layout.names[layout.axis] if layout.axis else "Trial", *layout.curves],
         [[step, *map(line.get, layout.curves)] for step, line in lines.items()],
+        "≈ Within noise." if any("≈" in str(text) for line in lines.values() for text in line.values()) else "",
     )
 
 
 def rank_maps(layout: Layout) -> list[HeatMap]:
-    """For each kind of projection, the rank that each trial gave each layer."""
+    """For each kind of projection, the rank that each trial gave each layer. Heads' ranks have their own scale."""
     maps = []
-    for key, name in (PLAN_NAMES | {"mlp": "MLP"}).items():
-        rows = [row for row in layout.rows[1:] if any(key in layer for layer in row["plan"])]
-        if not rows:
-            continue
-        values = [[mean_rank(layer[key]) if key in layer else None for layer in row["plan"]] for row in rows]
-        by_head = any(isinstance(layer.get(key), list) for row in rows for layer in row["plan"])
-        note = "Grey layers were not cut." + (
-            " The power rule's ranks are a mean over the heads that it cut." * by_head
-        )
-        title = "MLP width" if key == "mlp" else f"Rank of {name}"
-        maps.append(HeatMap(title, "layer", "trial", values, note, y_ticks=[layout.label(row) for row in rows]))
+    for by_head, (key, name) in itertools.product((False, True), (PLAN_NAMES | {"mlp": "MLP"}).items()):
+        ranks = {
+            layout.label(row): [
+                mean_rank(layer[key]) if key in layer and isinstance(layer[key], list) == by_head else None
+                for layer in row["plan"]
+            ]
+            for row in layout.rows[1:]
+        }
+        if ranks := {label: values for label, values in ranks.items() if any(values)}:
+            title = "MLP width" if key == "mlp" else f"Rank of {name}" + ", per head" * by_head
+            note = "The mean over the heads that were cut. " * by_head + "Grey layers were not cut."
+            maps.append(HeatMap(title, "layer", "trial", list(ranks.values()), note, y_ticks=list(ranks)))
     return maps
