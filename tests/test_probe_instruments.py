@@ -180,6 +180,7 @@ def test_unused_columns_draw_a_warning(tmp_path):
         ("source,target\nNew York, NY,Boston\n", "line 2"),
         ("a b\nb b\n", "line 2: 'b' is joined to itself"),
         ("source,target\n", "no edges"),
+        ("a \x1b[32mb\n", "line 1: .* control character"),
         ("", "no edges"),
         ("a b\nb c\n", "has 3 nodes"),
     ],

@@ -61,6 +61,17 @@ def test_the_disentangled_construction_is_the_count_estimator(order):
     assert order == 0 or model.values.grad[:order].any()
 
 
+def test_the_disentangled_model_equals_its_definition():
+    with seeded(0):
+        model = Disentangled(3, 48, heads=2)
+        torch.nn.init.normal_(model.tables, std=3)
+    tokens = chains(3, 2).tokens
+    embedded = torch.nn.functional.one_hot(tokens, 3).float()
+    stream = torch.cat([embedded, *(model.first_attention()[:, None] @ embedded @ model.values[:, None])], -1)
+    expected = (stream[:, -1:] @ model.query @ model.key @ stream.mT).softmax(-1) @ embedded
+    torch.testing.assert_close(model(tokens), expected[:, 0])
+
+
 def test_the_trainable_transformer_is_causal():
     with seeded(0):
         model = OneHeadTransformer(3, 48, layers=2)

@@ -48,6 +48,8 @@ def _edge(cells: list[str], columns: list[int] | None, width: int, where: str) -
             f"{where}: {' | '.join(filled)[:80]!r} is not two node names. Give one edge on each line, with one "
             "separator throughout; with a title or more columns, add a header that names source and target."
         )
+    if any(unicodedata.category(character) == "Cc" for character in ends[0] + ends[1]):
+        raise InputError(f"{where}: {' | '.join(ends)[:80]!r} holds a control character. Remove it.")
     if ends[0] == ends[1]:
         raise InputError(
             f"{where}: {ends[0][:80]!r} is joined to itself, but a walk must move at each step. Remove it."

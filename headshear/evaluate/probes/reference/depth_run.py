@@ -47,11 +47,12 @@ class DepthRun(Reference):
     """Transformers of one and of two layers, each of one head, trained on Markov chains (arXiv 2508.07208)."""
 
     order: Order = 2
-    symbols: Symbols = 2
+    # With 2, a model can reach a low loss with a map that is far from the ideal one.
+    symbols: Symbols = 3
     seq_len: Length = 32
     # Sequences to test on. Training draws fresh ones at every step.
     samples: Samples = 512
-    steps: Count = 2000
+    steps: Count = 1600
 
     @model_validator(mode="after")
     def _order_fits(self) -> Self:

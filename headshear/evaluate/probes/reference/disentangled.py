@@ -45,7 +45,13 @@ class Disentangled(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """The distribution [batch, symbols] of the token after tokens [batch, length]."""
         embedded = one_hot(tokens, self.values.shape[-1]).to(self.values.dtype)
-        gathered = torch.einsum("hij,bjs,hst->biht", self.first_attention(), embedded, self.values)
-        stream = torch.cat([embedded, gathered.flatten(2)], -1)
-        logits = (stream * (stream[:, -1:] @ self.query @ self.key)).sum(-1)
+        attention = self.first_attention()
+        last_outputs = (attention[:, -1] @ embedded).transpose(0, 1) @ self.values
+        query = torch.cat([embedded[:, -1], *last_outputs], -1) @ self.query @ self.key
+        # A key is its token beside each head's output. Those are linear in the tokens, so the query can score the
+        # tokens first and the heads can mix the scores, which spares building the stream at every position.
+        own, *by_head = query.chunk(len(attention) + 1, -1)
+        logits = own.gather(1, tokens)
+        for part, values, weights in zip(by_head, self.values, attention, strict=True):
+            logits = logits + (part @ values.T).gather(1, tokens) @ weights.T
         return (logits[:, self.first_key :, None].softmax(1) * embedded[:, self.first_key :]).sum(1)

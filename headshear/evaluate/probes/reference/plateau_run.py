@@ -46,7 +46,7 @@ class PlateauRun(Reference):
     seq_len: Length = 32
     # Sequences to test on. Training draws fresh ones at every step.
     samples: Samples = 2048
-    steps: Count = 6000
+    steps: Count = 4000
 
     @model_validator(mode="after")
     def _order_fits(self) -> Self:

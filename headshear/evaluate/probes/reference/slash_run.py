@@ -66,6 +66,7 @@ class SlashRun(Reference):
         removals: dict[str, list[int]] = {"nothing": []}
         removals |= {f"{band} band": band_pairs(band, count) for band in BANDS}
         removals |= {f"{band} band, spread": spread_pairs(band_pairs(band, count), count) for band in BANDS}
+        removals |= {f"all but the {b} band": sorted(set(range(count)) - set(band_pairs(b, count))) for b in BANDS}
         removals["every pair"] = list(range(count))
         removed = {name: {"pairs": len(pairs), **assess(model, test, pairs)} for name, pairs in removals.items()}
         steps = [record["step"] for record in history]
@@ -85,7 +86,7 @@ class SlashRun(Reference):
             Chart("A slash head emerges", "step", "attention", shares, stages),
             Chart("Loss", "step", "half squared error", [line("loss", "loss")], log_y=True),
             attention_map("Layer 1 after training", model.first_attention()),
-            attention_map("Layer 1 without the high band", model.first_attention(removals["high band"])),
+            attention_map("Layer 1 with the low band alone", model.first_attention(removals["all but the low band"])),
         ]
         scores = [Score.mean("loss", squared_errors(model, test), "lower")]
         return Measurement(scores, {"removed": removed, "history": history}, blocks)
