@@ -95,7 +95,7 @@ def test_live_saved_and_plain_lm_eval_agree_on_an_edited_model(files, tmp_path):
     saved = json.loads(result.stdout)["scores"]
     assert {name: score["value"] for name, score in saved.items()} == pytest.approx(plain, rel=1e-4)
     assert (saved["both/acc"]["headline"], saved["choose/acc"]["headline"], saved["both/acc"]["n"]) == (True, False, 17)
-    assert "it/s" not in result.stderr
+    assert "Running loglikelihood" not in result.stderr
     # Neither setting may reach lm-eval's greedy decoding.
     model.generation_config.update(max_new_tokens=2, repetition_penalty=9.0)
     assert values(LmEval(tasks=["both", "read", "write"], include_path=files), model) == pytest.approx(plain, rel=1e-4)

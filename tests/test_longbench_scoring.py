@@ -142,7 +142,7 @@ def test_bucket_edges_and_empty_buckets(tmp_path):
 def test_a_malformed_row_names_its_file_and_line(tmp_path, task, line, cause):
     good = row(answer="Paragraph 1", all_classes=["x"])
     if task == "results":
-        good = {"difficulty": "easy", "length": "short", "answer": "A", "response": ""}
+        good = {"difficulty": "Easy", "length": " short ", "answer": "A", "response": ""}
     (tmp_path / f"{task}.jsonl").write_text(f"{json.dumps(good)}\n\n{line}\n{json.dumps(good)}\n")
     message = cli("longbench", "score", tmp_path, status=2).stderr
     assert f"{task}.jsonl, line 3" in message
@@ -160,7 +160,7 @@ def test_a_malformed_row_names_its_file_and_line(tmp_path, task, line, cause):
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(
-        content([row(length=5.0), row("y", extra=1), row("3", answers=[3]), row(answers="x")])
+        content([row(length=5.0), row("y", length="7", extra=1), row("3", answers=[3]), row(answers="x")])
     )
     (tmp_path / "result.json").write_text('{"qasper": 1}')
     assert cli_json("longbench", "score", tmp_path)["tasks"]["qasper"]["score"] == 75

@@ -25,7 +25,13 @@ def _answer_list(answers: Any) -> Any:
 
 
 def _whole(number: Any) -> Any:
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+    """Tables turn 3806 into 3806.0 or "3806"."""
+    is_whole = number.is_integer() if isinstance(number, float) else isinstance(number, str) and number.isdecimal()
+    return int(number) if is_whole else number
+
+
+def _label(text: Any) -> Any:
+    return text.strip().lower() if isinstance(text, str) else text
 
 
 Letter = Literal["A", "B", "C", "D"]
@@ -71,8 +77,8 @@ class Choice(Row):
 
     domain: str | None = None
     sub_domain: str | None = None
-    difficulty: Literal["easy", "hard"]
-    length: Literal["short", "medium", "long"]
+    difficulty: Annotated[Literal["easy", "hard"], BeforeValidator(_label)]
+    length: Annotated[Literal["short", "medium", "long"], BeforeValidator(_label)]
     answer: Letter
 
 
