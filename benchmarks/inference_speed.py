@@ -26,15 +26,15 @@ def prefill(model):
 
 
 def decoding(model):
-    start = prompt[:, :4]
-    model.generate(start, attention_mask=torch.ones_like(start), min_new_tokens=24, max_new_tokens=24, pad_token_id=0)
+    start = prompt[:, :1]
+    model.generate(start, attention_mask=torch.ones_like(start), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
 
 
 models = [AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in (MODEL, arguments.folder)]
 figures = {}
-for work in (prefill, decoding):
+for work, rounds in ((prefill, 9), (decoding, 41)):
     for model in models:
         work(model)
-    figures[work.__name__] = time_ratio(*(partial(work, model) for model in models), rounds=11)
+    figures[work.__name__] = time_ratio(*(partial(work, model) for model in models), rounds=rounds)
 least = {name: getattr(arguments, name) for name in figures}
 report(figures, {f"{name} at least {bar}": figures[name] >= bar for name, bar in least.items() if bar})

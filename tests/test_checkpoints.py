@@ -157,3 +157,11 @@ def test_one_mlp_width_is_a_stock_checkpoint(tmp_path, tiny):
     assert results["stock"]
     assert not list((tmp_path / "out").glob("*.py"))
     assert model.num_parameters() == results["savings"]["parameters"]["after"] <= 0.9 * tiny_model().num_parameters()
+
+
+def test_a_stock_models_own_code_is_neither_run_nor_named_in_the_result(tmp_path):
+    source = save_tiny(tmp_path / "source")
+    (source / "own.py").write_text("raise SystemExit('ran')")
+    rewrite_json(source / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    assert "is not run" in cli("compress", source, "-o", tmp_path / "out", "--stock", "--remove", 0.1, *QUICK).stderr
+    assert "auto_map" not in json.loads((tmp_path / "out" / "config.json").read_text())

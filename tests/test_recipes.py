@@ -144,3 +144,12 @@ def test_named_heads():
     assert select_heads(None, "L1H2, l0h3,L1H0", 2, 4) == {0: [3], 1: [0, 2]}
     with pytest.raises(hs.InputError, match="none of"):
         select_heads(0, "L1H2", 2, 4)
+
+
+def test_swept_paths_start_at_the_recipes_folder_too(recipe):
+    recipe.write_text(RECIPE + "sweep: {model: [notes.txt], calibration: [{text: notes.txt}, {text: self}]}")
+    notes = str(recipe.parent / "notes.txt")
+    assert read_recipe(str(recipe), {})["sweep"] == {
+        "model": [notes],
+        "calibration": [{"text": notes}, {"text": "self"}],
+    }

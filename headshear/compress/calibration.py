@@ -69,6 +69,11 @@ class Calibrator:
     def read_so_far(self) -> list[Tensor]:
         return list(self._windows.values())
 
+    def forget_samples(self) -> None:
+        """Let the model sample its text again, as it must once other edits have changed it."""
+        if self.options.text == SELF:
+            self._windows.clear()
+
     def _sampled(self, model: Model, count: int, length: int) -> Tensor:
         key = self.key(model) | {"count": count, "length": length, "tokenizer": len(self.tokenizer)}
         sample = lambda: {"windows": sample_windows(model, self.tokenizer, count, length, self.compute)}  # noqa: E731

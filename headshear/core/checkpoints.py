@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.configs import Origin, class_for, load_config, read_json_object
 from headshear.core.devices import pick_device
-from headshear.core.errors import InputError, RunError, first_line, suggest, warn
+from headshear.core.errors import InputError, RunError, first_line, suggest
 from headshear.core.runtime.families import family_of
 from headshear.core.runtime.modeling_headshear import require_whole
 
@@ -111,11 +111,6 @@ def load(
     A checkpoint's model code never runs; `trust_remote_code` allows its tokenizer's.
     """
     config, origin = load_config(name, revision)
-    if getattr(config, "auto_map", None) and not hasattr(config, "headshear"):
-        warn(
-            f"{origin.name} ships its own model code, which is not run. Using transformers' {config.model_type} class."
-        )
-        del config.auto_map
     tokenizer = load_tokenizer(origin, config, trust_remote_code)
     return load_model(origin, config, device, str(dtype).removeprefix("torch."), device_map), tokenizer
 

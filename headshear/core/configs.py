@@ -13,9 +13,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
 from headshear.core.anatomy import Model
-from headshear.core.errors import InputError, first_line
+from headshear.core.errors import InputError, first_line, warn
 from headshear.core.files import parse_json, read_small_text
-from headshear.core.runtime.families import FAMILIES, TYPE_PREFIX, family_of
+from headshear.core.runtime.families import FAMILIES, TYPE_PREFIX, default_attention, family_of
 from headshear.core.runtime.modeling_headshear import model_class
 
 _MAX_JSON_CHARACTERS = 2**26
@@ -119,6 +119,11 @@ def load_config(name: str | os.PathLike[str], revision: str | None = None) -> tu
         config = class_for(SimpleNamespace(model_type=values["model_type"])).config_class.from_dict(values)
     except Exception as error:  # Config validators raise several unrelated types.
         raise InputError(f"model: the config.json of {name} was refused: {' '.join(str(error).split())}") from None
+    if not hasattr(config, "headshear") and default_attention(config):
+        config._attn_implementation = default_attention(config)
+    if getattr(config, "auto_map", None) and not hasattr(config, "headshear"):
+        warn(f"{origin.name} has its own model code, which is not run. Using transformers' {config.model_type} class.")
+        del config.auto_map
     # The cache keeps each snapshot in a folder named after its commit.
     return config, Origin(origin.location, None if origin.is_local else path.parent.name)
 

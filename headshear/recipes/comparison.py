@@ -9,7 +9,7 @@ from headshear.core.options import Compute
 from headshear.core.progress import log
 from headshear.evaluate.evaluation import evaluate
 from headshear.evaluate.reports.blocks import Report, Section, Text
-from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_table
+from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_highlights, score_table
 from headshear.evaluate.task import Task
 from headshear.recipes.job import Checkpoint, Job
 from headshear.recipes.outcome import Outcome, model_record, optional_output
@@ -60,4 +60,5 @@ def evaluate_checkpoint(
             *evaluation.sections(),
             Section("Plan", layer_charts(layer_settings(checkpoint.config))),
         ]
-        return Outcome(command, values, Report(title, subtitle, sections)).write(folder)
+        report = Report(title, subtitle, sections, score_highlights(values["scores"]))
+        return Outcome(command, values, report).write(folder)

@@ -10,7 +10,7 @@ from headshear.core.configs import Origin
 from headshear.core.errors import warn
 from headshear.evaluate.evaluation import Evaluation
 from headshear.evaluate.reports.blocks import Report, Section, Table, Text
-from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_table
+from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_highlights, score_table
 from headshear.recipes.card import write_card
 from headshear.recipes.card_base import base_record
 from headshear.recipes.editing import history_of
@@ -67,11 +67,7 @@ def _report(record: dict[str, Any], evaluation: Evaluation | None) -> Report:
     highlights = [("Parameters removed", f"{savings['parameters']['share_removed']:.1%}")]
     if savings["targets"]:
         highlights.append(("Of the targets", f"{savings['targets']['share_removed']:.1%}"))
-    highlights += [
-        (name, f"x{score['change']['value']:.3f}")
-        for name, score in scores.items()
-        if score.get("change", {}).get("kind") == "ratio" and score["headline"]
-    ]
+    highlights += score_highlights(scores)
     loading = (
         "A stock checkpoint: it needs no custom code." if record["stock"] else "Loads with trust_remote_code=True."
     )

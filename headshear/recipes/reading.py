@@ -10,7 +10,7 @@ from headshear.core.errors import InputError
 from headshear.core.files import read_small_text
 from headshear.core.text.sources import NAMES
 from headshear.recipes.catalogue import shipped_recipe
-from headshear.recipes.schema import path_entries
+from headshear.recipes.schema import PATH_KEYS, path_entries
 from headshear.recipes.yaml_files import MAX_CHARACTERS, parse_yaml
 
 
@@ -71,6 +71,18 @@ def _anchored(value: Any, folder: Path) -> Any:
     return str(path) if os.path.exists(path) or os.path.exists(value) else value
 
 
+def _anchored_sweep(value: Any, folder: Path) -> Any:
+    """A sweep's values with their paths anchored, under dotted keys and inside swept mappings alike."""
+    if isinstance(value, list):
+        return [_anchored_sweep(item, folder) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: (_anchored if str(key).rpartition(".")[2] in PATH_KEYS else _anchored_sweep)(item, folder)
+        for key, item in value.items()
+    }
+
+
 def read_recipe(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A recipe's data. Its relative paths start at its own folder, and those of overrides at the working one."""
     path = Path(name) if os.path.isfile(name) else shipped_recipe(name)
@@ -79,7 +91,6 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"{path}: a recipe is a mapping with version and edits. `headshear recipes` lists examples.")
     for owner, key in path_entries(values):
         owner[key] = _anchored(owner[key], path.absolute().parent)
-    for key, options in values["sweep"].items() if isinstance(values.get("sweep"), dict) else ():
-        if str(key).endswith(".text"):
-            values["sweep"][key] = _anchored(options, path.absolute().parent)
+    if "sweep" in values:
+        values["sweep"] = _anchored_sweep(values["sweep"], path.absolute().parent)
     return overridden(values, overrides)

@@ -16,6 +16,8 @@ from headshear.evaluate.registry import TASKS
 from headshear.evaluate.task import Task
 
 RECIPE_VERSION = 1
+# The names of all keys that may hold a local path.
+PATH_KEYS = {"model", "text"}.union(*(kind.path_options for kinds in (EDITS, TASKS) for kind in kinds.values()))
 
 
 class Recipe(Options):

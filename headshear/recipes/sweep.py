@@ -13,7 +13,6 @@ from headshear.core.anatomy import layer_settings
 from headshear.core.errors import InputError
 from headshear.core.folders import staged, to_json
 from headshear.core.progress import log
-from headshear.core.text.sources import SELF
 from headshear.evaluate.evaluation import Evaluation, evaluate
 from headshear.evaluate.reports.markdown import to_markdown
 from headshear.evaluate.reports.spreadsheet import table_to_csv
@@ -39,8 +38,8 @@ class _SharedCalibrator(Calibrator):
     def start(self, trial: Trial) -> None:
         # The model samples its own text as earlier edits have left it, so other edits mean another text.
         earlier = (trial.recipe.edits[:-1], trial.recipe.recover is None)
-        if self.options.text == SELF and earlier != self._earlier_edits:
-            self._windows.clear()
+        if earlier != self._earlier_edits:
+            self.forget_samples()
         self._earlier_edits = earlier
 
 

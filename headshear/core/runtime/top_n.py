@@ -10,7 +10,7 @@ from torch.nn.functional import embedding_bag
 # Finite, so that the fully masked rows of left padding give no NaN.
 MASKED = torch.finfo(torch.float32).min
 # Scores held at once: on a CPU, few enough to stay in its cache.
-CPU_TILE_SCORES = 2**21
+CPU_TILE_SCORES = 2**22
 ACCELERATOR_TILE_SCORES = 2**26
 
 
@@ -66,17 +66,17 @@ def largest(ranks: Tensor, n: int) -> Tensor:
     They all lie in the n groups with the largest maxima, so two short selections replace one long one.
     """
     width = ranks.shape[-1]
-    members = int((width / n) ** 0.5)
-    if members < 2 or ranks.device.type != "cpu":
+    members = max(
+        size for size in (1, 2, 4, 8, 16, 32) if width % size == 0 and (size == 1 or size**2 * n <= 2 * width)
+    )
+    if members == 1 or ranks.device.type != "cpu":
         return ranks.topk(n, sorted=False).indices
-    groups = width // members
-    grid = ranks[..., : groups * members].unflatten(-1, (members, groups))
-    best_groups = grid.amax(-2).topk(n, sorted=False).indices
-    candidates = (best_groups.unsqueeze(-2) + torch.arange(members)[:, None] * groups).flatten(-2)
-    if groups * members < width:
-        leftover = torch.arange(groups * members, width).expand(*ranks.shape[:-1], -1)
-        candidates = torch.cat([candidates, leftover], -1)
-    return candidates.gather(-1, ranks.gather(-1, candidates).topk(n, sorted=False).indices)
+    grid = ranks.unflatten(-1, (members, -1))
+    groups = grid.amax(-2).topk(n, sorted=False).indices
+    candidates = grid.gather(-1, groups.unsqueeze(-2).expand(*grid.shape[:-1], n)).mT.flatten(-2)
+    best = candidates.topk(n, sorted=False).indices
+    # Shifts and masks, because integer division is slow.
+    return groups.gather(-1, best >> (members.bit_length() - 1)) + (best & (members - 1)) * grid.shape[-1]
 
 
 def _scramble(values: Tensor) -> Tensor:
