@@ -17,7 +17,7 @@ from headshear.recipes import set_size_study
 from headshear.recipes.set_size_objectives import suffixes
 from headshear.recipes.set_size_search import Curve, smallest_passing
 
-from support import apply, cli, cli_json, logits, tiny_model, tiny_tokenizer
+from support import apply, cli, cli_json, logits, prose, tiny_model, tiny_tokenizer
 
 SMALL = ("--samples", 4, "--seq-len", 32)
 WINDOWS = first_windows(find_source("pydoc", "evaluation"), tiny_tokenizer(), 4, 32)
@@ -149,26 +149,16 @@ def test_a_capped_search_that_never_passes_is_unresolved(learned, tmp_path):
     assert not (tmp_path / "out" / "recipe.yaml").exists()
 
 
-def test_the_retrieval_objective_has_tolerances_in_nats_and_screens_the_model(tiny):
-    found = cli_json(
-        "set-size",
-        tiny,
-        "--objective",
-        "retrieval",
-        "--samples",
-        2,
-        "--lengths",
-        "0,16",
-        "--max-n",
-        2,
-        "--parts",
-        "context",
-    )
+def test_the_retrieval_objective_has_tolerances_in_nats_and_screens_the_model(tiny, tmp_path):
+    text = tmp_path / "background.txt"
+    text.write_text(prose()[:2000], encoding="utf-8")
+    flags = ("--objective", "retrieval", "--text", text, "--samples", 2, "--lengths", "0,16", "--max-n", 2)
+    found = cli_json("set-size", tiny, *flags, "--parts", "context")
     assert [size["tolerance"] for size in found["search"]["sizes"]] == [0.1, 0.2]
     assert "little better than chance" in found["search"]["warning"]
 
     def loss(*edits):
-        task = Retrieval(samples=2, background=[0, 16], attention=False)
+        task = Retrieval(text=text, samples=2, background=[0, 16], attention=False)
         with pytest.warns(hs.HeadshearWarning):
             levels = task.measure(Subject(apply(tiny_model(), *edits), tiny_tokenizer())).details["levels"]
         return np.array([level["loss"] for level in levels])
