@@ -75,7 +75,7 @@ def _parts_by_task(names: list[str], flags: dict[str, Any]) -> dict[str, list[st
 
 def tasks_from_names(names: list[str], flags: dict[str, Any], settings: dict[str, Any] | None = None) -> list[Task]:
     """The tasks of `--tasks`. Each takes the `flags` that it has an option for, then its own "TASK.OPTION" settings."""
-    tasks, used, parts = [], set(), _parts_by_task(names, flags)
+    tasks, used, parts = [], set[str](), _parts_by_task(names, flags)
     own = _settings_by_task(settings or {}, list(parts))
     for name, chosen in parts.items():
         options = {key: value for key, value in flags.items() if key in TASKS[name].model_fields}
