@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -271,7 +272,7 @@ def environment(hub, home):
         "HF_HUB_CACHE": str(home / "hub"),
         "HF_HUB_DISABLE_XET": "1",
         "HF_HUB_OFFLINE": "0",
-        "no_proxy": "127.0.0.1",
+        "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
     }
 
 

@@ -21,9 +21,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+def saved(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("publish") / "edited"
-    hs.save(apply(tiny_model(), *EDITS), tiny_tokenizer(), folder)
+    model, tokenizer = hs.load(tiny, device="cpu")
+    hs.save(apply(model, *EDITS), tokenizer, folder)
     return folder
 
 
@@ -117,6 +118,13 @@ def test_replacing_a_model_needs_overwrite_and_removes_its_stale_files(hub, save
     assert_holds(hub, saved, besides=(".gitattributes", "banner.png", "demo.py"))
 
 
+def test_a_dense_export_is_published_with_its_card(hub, tiny, tmp_path):
+    cli("export", tiny, "-o", tmp_path / "dense")
+    cli("publish", tmp_path / "dense", REPO)
+    assert_holds(hub, tmp_path / "dense")
+    assert f'name = "{REPO}"' in hub.repositories[REPO].files()["README.md"].decode()
+
+
 def test_weights_of_the_same_size_are_told_apart(hub, folder):
     hs.publish(folder, REPO)
     rewrite_weights(folder, lambda weights: weights["model.norm.weight"].add_(1))
@@ -191,6 +199,7 @@ def test_a_refusal_is_explained_and_not_retried(hub, saved, monkeypatch, waits, 
 @pytest.mark.parametrize(
     "fault",
     [
+        Fault("info", 404),
         Fault("info", 503),
         Fault("create", 500),
         Fault("create", after=True),

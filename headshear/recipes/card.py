@@ -23,9 +23,14 @@ _EFFECTS = {
     "low_rank": "Parameters removed, by low-rank attention projections or narrower MLPs",
     "mlp_width": "MLP neurons removed",
     "rope": "Frequencies or gains of some RoPE pairs rescaled",
+    "rope_search": "RoPE frequencies rescaled by band, with factors found by a search",
     "top_n": "Each query attends only to its n best keys",
     "recover": "Distillation from the original, after the edits",
 }
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _steps_table(recipe: dict[str, Any]) -> Table:
@@ -34,7 +39,7 @@ def _steps_table(recipe: dict[str, Any]) -> Table:
         [
             step["type"],
             _EFFECTS.get(step["type"]),
-            ", ".join(f"{key}: {json.dumps(value).strip(chr(34))}" for key, value in step.items() if key != "type"),
+            ", ".join(f"{key}: {_setting(value)}" for key, value in step.items() if key != "type"),
         ]
         for step in steps
     ]

@@ -80,7 +80,8 @@ def publish(
 
 def publication_outcome(publication: Publication, dry_run: bool) -> Outcome:
     if not dry_run:
-        subtitle = f"{'Published' if publication.uploaded else 'Already published'}: {publication.url}"
+        changed = publication.uploaded or publication.deleted
+        subtitle = f"{'Published' if changed else 'Already published'}: {publication.url}"
     else:
         subtitle = f"Dry run: the folder is whole and loads. Nothing was sent to {publication.url}"
     actions = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
 from headshear.core.errors import InputError, RunError, warn
@@ -113,7 +113,10 @@ class Publisher:
         revision = self.to.revision
         try:
             main, private = self._head(None)
-        except RepositoryNotFoundError:
+        except HfHubHTTPError as error:
+            # Hubs other than Hugging Face's may answer with a bare 404.
+            if not isinstance(error, RepositoryNotFoundError) and error.response.status_code != 404:
+                raise
             branch = _Branch(None, not self.to.public, {}, exists=revision is None, has_own_files=False)
         else:
             try:
