@@ -33,7 +33,8 @@ def context_bins(length: int, first: int = 0) -> list[slice]:
 
 def masked_mean(values: ArrayLike, counted: ArrayLike) -> np.ndarray:
     """The mean over the last axis of the values that count, or NaN where none does."""
-    return np.ma.masked_array(*np.broadcast_arrays(values, ~np.asarray(counted))).mean(-1).filled(np.nan)
+    array, mask = np.broadcast_arrays(values, counted)
+    return np.ma.masked_array(array, ~mask).mean(-1).filled(np.nan)
 
 
 def by_context(values: ArrayLike, first: int = 0, counted: ArrayLike | None = None) -> Curve:
