@@ -80,7 +80,7 @@ def export_checkpoint(name: str, job: Job, format: str = "dense", revision: str 
     source = Checkpoint.find(name, revision)
     require_dense_form(source.skeleton())
     notes, title = _notes(source.config), f"{source.origin.name} as a stock checkpoint"
-    record = {"model": model_record(source.origin), "export_format": format, "stock": True}
+    record: dict[str, Any] = {"model": model_record(source.origin), "export_format": format, "stock": True}
     if job.dry_run:
         report = Report(title, "Dry run: it can be exported.", [Section("Notes", [*map(Text, notes)])])
         return Outcome("export", record | {"notes": notes, "dry_run": True}, report)
