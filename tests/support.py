@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import headshear as hs
 from headshear.cli.app import app
-from headshear.core.runtime.families import FAMILIES
+from headshear.core.runtime.families import FAMILIES, default_attention
 from headshear.core.text.sources import find_source
 
 VOCABULARY = 400
@@ -88,7 +88,7 @@ def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
     config = kind.config_class(**copy.deepcopy(_COMMON | _TRAITS[family] | overrides))
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        model = kind._from_config(config, dtype=dtype).eval()
+        model = kind._from_config(config, dtype=dtype, attn_implementation=default_attention(config)).eval()
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))

@@ -65,6 +65,11 @@ def family_of(config: Any) -> Family:
     return FAMILIES[stock_type(config)]
 
 
+def default_attention(config: Any) -> str | None:
+    """None leaves the choice to transformers, whose older releases pick sdpa even where it drops a soft cap."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
 def head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 

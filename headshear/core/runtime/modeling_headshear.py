@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 # transformers caches a local checkpoint's code by following these lines, so every file is named here.
 from .attention import IMPLEMENTATION, needs_own_attention, register_attention, require_own_attention
 from .factored import Down as Down
-from .families import FAMILIES, TYPE_PREFIX
+from .families import FAMILIES, TYPE_PREFIX, default_attention
 from .layers import reshape_layer
 from .rotary import PerHeadTable as PerHeadTable
 from .top_n import Rule as Rule
@@ -109,6 +109,7 @@ def model_class(model_type: str) -> Any:
             if any(map(needs_own_attention, self.config.headshear["layers"])):
                 attn_implementation = attn_implementation or IMPLEMENTATION
                 require_own_attention(attn_implementation)
+            attn_implementation = attn_implementation or default_attention(self.config)
             return super()._check_and_adjust_attn_implementation(attn_implementation, *args, **kwargs)
 
         @classmethod
