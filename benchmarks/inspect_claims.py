@@ -1,4 +1,4 @@
-"""The figures of docs/claims.md for one model and, for SmolLM2-135M, its slash scores against reference values."""
+"""Figures that test the papers' claims on one model and, for SmolLM2-135M, slash scores against reference values."""
 
 import argparse
 from pathlib import Path

@@ -60,7 +60,9 @@ def test_bad_choices(tmp_path, table, options, message):
         chosen(tmp_path, table, **options)
 
 
-def test_a_recipe_reads_the_table_beside_it_and_is_saved_without_it(tiny, tmp_path):
+def test_a_recipe_reads_the_table_beside_it_and_is_saved_without_it(tiny, tmp_path, monkeypatch):
+    # Drawing takes most of the time, and another test covers it.
+    monkeypatch.setattr("headshear.evaluate.reports.figures.to_svg", lambda block: "<svg/>")
     cli("inspect", tiny, "--measures", "slash", "--seq-len", 32, "-o", tmp_path / "found")
     rows = [line.split(",") for line in (tmp_path / "found/heads.csv").read_text().splitlines()[1:]]
     layer, head = max(rows, key=lambda row: float(row[3]))[:2]

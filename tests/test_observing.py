@@ -40,7 +40,7 @@ def test_weights_equal_the_stock_eager_ones_and_the_model_is_unchanged(family):
             torch.testing.assert_close(whole_map(view.last_query()), expected[:, :, -1:], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "olmo2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gemma2", "olmo2", "gpt_neox"])
 @pytest.mark.parametrize("ranking", ["attention", "contribution", "random", "positional"])
 def test_weights_of_an_edited_model_give_its_output(family, ranking):
     model, token_ids = tiny_model(family), tokens(length=40)

@@ -51,7 +51,7 @@ class Portraits:
         weights, split = self.maps[place], self.splits[place]
         name = head_name(*place) + (f", {label}" if label else "")
         causal = weights.masked_fill(torch.ones_like(weights, dtype=torch.bool).triu(1), torch.nan)
-        note = f"At query {len(weights) - 1}, less each pair's mean over the keys, which the softmax ignores."
+        note = f"At query {len(weights) - 1}, minus each pair's mean over the keys, which the softmax ignores."
         return (
             HeatMap(
                 f"{name}: attention", "key", "query", causal.tolist(), "The start of the first window.", limits=(0, 1)

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from headshear.evaluate.heads import tables
 from headshear.evaluate.heads.changes import changes
 from headshear.evaluate.heads.findings import Findings, head_name
 from headshear.evaluate.heads.geometry import DISTANCES, RANKINGS
 from headshear.evaluate.heads.portraits import Portraits, lag_chart, pulse_chart
+from headshear.evaluate.heads.slash import LONG_THRESHOLD, SHORT_THRESHOLD
 from headshear.evaluate.reports.blocks import Block, Chart, HeatMap, Section, Series, Text
 
 Inspected = tuple[Findings, Portraits]
@@ -17,11 +20,20 @@ def _heat_maps(findings: Findings, *names: str) -> list[Block]:
     return [_heat_map(name, findings.columns[name]) for name in measured]
 
 
-def _heat_map(name: str, values: Any, change: bool = False) -> HeatMap:
+def _scale_top(name: str, values: Tensor) -> float:
+    """Scales start at 0 and reach at least a score that matters, so that noise does not look like a finding."""
+    if name == "random_ratio":
+        # A head with next to no score on text can have any ratio, and would take up the whole scale.
+        return 2.0
+    if "slash" in name or "induction" in name:
+        return max(float(values.nan_to_num().max()), LONG_THRESHOLD if name.startswith("long") else SHORT_THRESHOLD)
+    return 1.0
+
+
+def _heat_map(name: str, values: Tensor, change: bool = False) -> HeatMap:
     title = tables.MAIN_MEASURES.get(name) or f"Slash score at lag {name[-1]}"
-    note = f"{name}, edited less original." if change else f"Column {name} of heads.csv."
-    # A head with next to no score on text can have any ratio, and would take up the whole scale.
-    limits = (0.0, 2.0) if name == "random_ratio" and not change else None
+    note = f"{name}, edited minus original." if change else f"Column {name} of heads.csv."
+    limits = None if change else (0.0, _scale_top(name, values))
     return HeatMap(title, "layer", "head", values.T.tolist(), note, limits=limits, diverging=change)
 
 
