@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-import huggingface_hub
+import huggingface_hub.hf_api
 import pytest
 from huggingface_hub import constants
 
@@ -310,6 +310,8 @@ def serving(home):
             patch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
             for name, value in settings.items():
                 patch.setattr(constants, name, value)
+            # The object behind the client's module-level functions.
+            patch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
             huggingface_hub.set_client_factory(guarded_client)
             assert huggingface_hub.HfApi().endpoint == hub.url
             yield hub

@@ -31,7 +31,10 @@ def edits_for(family, kind):
 
 
 def stock_load(family, folder):
-    model, info = getattr(transformers, FAMILIES[family].model_class).from_pretrained(folder, output_loading_info=True)
+    kind = getattr(transformers, FAMILIES[family].model_class)
+    # Older releases of transformers would drop Gemma 2's soft cap.
+    attention = "eager" if family == "gemma2" else None
+    model, info = kind.from_pretrained(folder, attn_implementation=attention, output_loading_info=True)
     assert not any(info.values())
     assert not list(folder.glob("*.py"))
     assert "headshear" not in (folder / "config.json").read_text()
