@@ -142,7 +142,7 @@ def test_side_files_survive(tmp_path):
 def test_disk_offload_gives_the_same_logits_and_cannot_be_edited(family, tmp_path):
     model = apply(tiny_model(family), hs.LowRank(targets="all", remove=0.3), hs.Rope(angle=0.5, layers=1), hs.TopN(n=4))
     model.save_pretrained(tmp_path / "model")
-    places = {name: "cpu" for name in ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head")}
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     offloaded = type(model).from_pretrained(
         tmp_path / "model", device_map=places | {"model.layers": "disk"}, offload_folder=tmp_path / "offload"
     )

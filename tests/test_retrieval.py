@@ -11,7 +11,7 @@ import headshear as hs
 from headshear.core.errors import HeadshearWarning, InputError
 from headshear.core.options import parse
 from headshear.core.text.sources import find_source
-from headshear.evaluate.retrieval import Retrieval, answer_losses
+from headshear.evaluate.retrieval import Retrieval
 from headshear.evaluate.retrieval.answering import Level, answer
 from headshear.evaluate.retrieval.measures import answer_loss, is_competent, support_measures, wilson_interval
 from headshear.evaluate.retrieval.prompts import Background, build_prompt
@@ -174,13 +174,16 @@ def test_a_weak_model_and_a_short_context_are_reported_as_that():
     assert "too weak" in str(warnings[-1].message)
 
 
-def test_answer_losses_follow_an_edit_and_match_the_task():
+def test_answer_losses_follow_an_edit():
     subject = Subject(tiny_model(max_position_embeddings=512), tiny_tokenizer())
     task = Retrieval(samples=2, background="0,128")
-    losses = answer_losses(subject, task)
-    assert losses == [loss for s in task.measure(subject).scores if "loss" in s.name for loss in s.groups[0]]
+
+    def answer_losses():
+        return [loss for s in task.measure(subject).scores if "loss" in s.name for loss in s.groups[0]]
+
+    losses = answer_losses()
     with hs.edited(subject.model, [hs.TopN(n=1)]):
-        assert answer_losses(subject, task) != pytest.approx(losses, abs=1e-3)
+        assert answer_losses() != pytest.approx(losses, abs=1e-3)
 
 
 def test_bad_options_fail_before_any_work(tmp_path):

@@ -81,6 +81,7 @@ def test_tiled_attention_and_its_gradient_are_torchs(masked):
         assert (got - expected).norm() < 0.02 * expected.norm()
 
 
-def test_linear_as_a_convolution_is_linear():
+def test_linear_as_a_convolution_is_linear(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     inputs, weight, bias = torch.randn(3, 70, 9), torch.randn(5, 9), torch.randn(5)
     assert_close(fast_linear(inputs, weight, bias), functional.linear(inputs, weight, bias))

@@ -17,7 +17,9 @@ _FEWEST_ROWS = 128
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, in float32 on a CPU as a 1x1 convolution: that reaches oneDNN, which outruns MKL on AMD."""
     plain = type(weight.data) is Tensor and weight.dtype == inputs.dtype == torch.float32
-    if not plain or inputs.device.type != "cpu" or inputs.numel() < _FEWEST_ROWS * inputs.shape[-1]:
+    # On one thread torch does not send such a convolution to oneDNN.
+    reaches_onednn = inputs.device.type == "cpu" and torch.get_num_threads() > 1
+    if not (plain and reaches_onednn) or inputs.numel() < _FEWEST_ROWS * inputs.shape[-1]:
         return functional.linear(inputs, weight, bias)
     image = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
     outputs = functional.conv2d(image, weight[:, :, None, None], bias)

@@ -17,7 +17,7 @@ from headshear.core.logits import embed
 from headshear.core.runtime.attention import IMPLEMENTATION, rules_of, with_gains
 from headshear.core.runtime.layers import layer_type
 from headshear.core.runtime.rotary import PerHeadTable, rotary_state
-from headshear.core.runtime.top_n import Rule, _control_ranks, largest, score_tiles
+from headshear.core.runtime.top_n import Rule, control_ranks, largest, score_tiles
 
 _OBSERVED = "headshear_observed"
 # The implementations whose masks `score_tiles` can read.
@@ -100,7 +100,7 @@ class AttentionView:
         if rule.ranking == "contribution":
             norms = self.per_query_head(self.value[:, :, : scores.shape[-1]].float().norm(dim=-1))
             return scores + norms[:, rule.heads, None].clamp_min(1e-30).log()
-        return _control_ranks(scores, rule, self.layer, None if self.positions is None else self.positions[:, rows])
+        return control_ranks(scores, rule, self.layer, None if self.positions is None else self.positions[:, rows])
 
 
 def _unrotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

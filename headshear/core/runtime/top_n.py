@@ -87,7 +87,7 @@ def _scramble(values: Tensor) -> Tensor:
     return values
 
 
-def _control_ranks(scores: Tensor, rule: Rule, layer: int, positions: Tensor | None) -> Tensor:
+def control_ranks(scores: Tensor, rule: Rule, layer: int, positions: Tensor | None) -> Tensor:
     """Ranks that ignore content. They count visible keys, since padding and trimmed caches shift indices."""
     visible = scores > MASKED
     ordinal = visible.cumsum(-1)
@@ -142,7 +142,7 @@ def top_n_attention(
         if rule.ranking == "contribution":
             ranks = ranks + log_norms[:, :, None, :end]
         elif rule.ranking != "attention":
-            ranks = _control_ranks(ranks, rule, layer, None if positions is None else positions[:, rows])
+            ranks = control_ranks(ranks, rule, layer, None if positions is None else positions[:, rows])
         kept = largest(ranks, rule.n)
         weights = scores.gather(-1, kept).softmax(-1) if rule.renormalize else scores.softmax(-1).gather(-1, kept)
         tiles.append(_weighted_values(weights, kept, value))

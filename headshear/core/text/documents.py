@@ -61,7 +61,7 @@ def row_pieces(rows: Iterable[tuple[int, Any]], place: str, column: str | None, 
             separator = SEPARATOR
 
 
-def _parquet_rows(path: Path) -> Iterator[Any]:
+def parquet_rows(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
@@ -77,7 +77,7 @@ def file_pieces(path: Path, column: str | None, tokenizer: Any) -> Iterator[str]
     if kind and kind not in KINDS:
         raise InputError(f"{path}: {kind} files are not read as text. Use one of {', '.join(KINDS)}.")
     if kind == ".parquet":
-        yield from row_pieces(enumerate(_parquet_rows(path), 1), f"{path}, row", column, tokenizer)
+        yield from row_pieces(enumerate(parquet_rows(path), 1), f"{path}, row", column, tokenizer)
         return
     with open_text(path) as stream:
         if kind in (".jsonl", ".ndjson"):

@@ -1,5 +1,5 @@
 """Retrieval under competition: finding one fact of a short story inside growing background text."""
 
-from headshear.evaluate.retrieval.task import Retrieval, answer_losses
+from headshear.evaluate.retrieval.task import Retrieval
 
-__all__ = ["Retrieval", "answer_losses"]
+__all__ = ["Retrieval"]

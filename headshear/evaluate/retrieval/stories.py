@@ -10,7 +10,7 @@ from typing import Any
 
 from headshear.core.errors import InputError
 from headshear.core.files import file_kind, json_rows, parse_json, read_small_text
-from headshear.core.text.documents import _parquet_rows
+from headshear.core.text.documents import parquet_rows
 
 ROOMS = ("bathroom", "bedroom", "garden", "hallway", "kitchen", "office")
 MAX_CHARACTERS = 2**28
@@ -107,7 +107,7 @@ def _babilong_stories(rows: Iterable[tuple[int, Any]], place: str) -> Iterator[S
 
 def _parse(path: Path) -> Iterator[Story]:
     if file_kind(path) == ".parquet":
-        return _babilong_stories(enumerate(_parquet_rows(path), 1), f"{path}, row")
+        return _babilong_stories(enumerate(parquet_rows(path), 1), f"{path}, row")
     text = read_small_text(path, MAX_CHARACTERS)
     start = text.lstrip()[:1]
     if start == "[":

@@ -181,9 +181,3 @@ def _record(level: Level, answers: Answers) -> dict[str, Any]:
         "support_samples": len(answers.support.get("mass", [])),
         "support": {name: fmean(values) for name, values in answers.support.items()} or None,
     }
-
-
-def answer_losses(subject: Subject, task: Retrieval) -> list[float]:
-    """Every question's answer loss in nats, level after level. The order is the same under any edit."""
-    levels, _ = task.levels(subject.model, subject.tokenizer, subject.compute.seed)
-    return [loss for level in levels for loss in answer(subject, level, attention=False).losses]
