@@ -19,7 +19,9 @@ from headshear.core.runtime.families import FAMILIES, default_attention
 from headshear.core.text.sources import find_source
 
 VOCABULARY = 400
-CHAT_TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+)
 CALIBRATION = hs.Calibration(text="pydoc", samples=8, seq_len=48, sampled=0)
 
 _COMMON = {

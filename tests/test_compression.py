@@ -154,7 +154,7 @@ def test_overflow_in_float16_is_named_and_float32_is_the_way_out():
     model = tiny_model(dtype=torch.float16)
     for name in ("gate_proj", "up_proj"):
         getattr(model.model.layers[0].mlp, name).weight.data *= 1000
-    with pytest.raises(hs.RunError, match="computed in float16. Run again with dtype float32"):
+    with pytest.raises(hs.RunError, match=r"computed in float16\. Run again with dtype float32"):
         apply(model, hs.TopN(n=9), hs.LowRank(), dtype="float16")
     assert not hasattr(model.config, "headshear")
     assert all(parameter.isfinite().all() for parameter in apply(model, hs.LowRank()).parameters())

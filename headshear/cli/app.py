@@ -1,6 +1,8 @@
 """The headshear command."""
 
+import io
 import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -40,4 +42,7 @@ def _options(
 def main() -> None:
     # A scheduler's polite kill then cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A name that the terminal's encoding lacks must not fail a finished run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="headshear")

@@ -97,7 +97,7 @@ def measure_moments(
             site.add(inputs, gradients)
         del inputs, gradients
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in list(moments):
         site = moments.pop(name)
         tensors |= {f"{name}.{kind}": values for kind, values in site.inputs.tensors().items()}

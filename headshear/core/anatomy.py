@@ -1,7 +1,7 @@
 """A family-independent view of a model's layers: their projections, weights and sizes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,8 @@ from headshear.core.runtime.factored import Down, Factored, HeadFactors, SharedF
 from headshear.core.runtime.families import FAMILIES, Family, family_of, projection_widths, split_fused, stock_type
 from headshear.core.runtime.layers import qkv_owner
 
-Model = PreTrainedModel
-Tokenizer = PreTrainedTokenizerBase
+Model: TypeAlias = PreTrainedModel
+Tokenizer: TypeAlias = PreTrainedTokenizerBase
 # The parts of a layer that compression can shrink.
 PARTS = ("qk", "v", "o", "mlp")
 

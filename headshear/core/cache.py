@@ -31,7 +31,7 @@ def tensor_digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
     digest = xxhash.xxh3_128()
     for name, tensor in tensors:
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

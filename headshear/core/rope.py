@@ -74,7 +74,7 @@ def stock_rope_parameters(model: Model, angles: dict[int, Tensor]) -> dict[str, 
     sharing: dict[Any, list[Layer]] = {}
     for layer in layers_of(model):
         sharing.setdefault(layer_type(model.config, layer.index) if nested else None, []).append(layer)
-    result = copy.deepcopy(parameters) if nested else {None: parameters}
+    result: Any = copy.deepcopy(parameters) if nested else {None: parameters}
     for kind, layers in sharing.items():
         tables = [angles[layer.index] for layer in layers if layer.index in angles]
         if not tables:

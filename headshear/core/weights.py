@@ -1,5 +1,6 @@
 """Turns solved matrices into the settings and named tensors that a plan holds for one layer."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ def factored(layer: Layer, name: str, factors: Factors) -> LayerChange:
     return {name: len(factors.kept)}, weights | {f"{layer.path(part)}.up.weight": up for part, up in ups.items()}
 
 
-def factored_by_head(layer: Layer, name: str, heads: list[tuple[Tensor | None, Tensor]]) -> LayerChange:
+def factored_by_head(layer: Layer, name: str, heads: Sequence[tuple[Tensor | None, Tensor]]) -> LayerChange:
     """heads: (up [head_dim, rank], down [rank, in]) for each head, or (None, its dense weight)."""
     path = layer.path(name)
     weights = {f"{path}.up.{index}.weight": up for index, (up, _) in enumerate(heads) if up is not None}

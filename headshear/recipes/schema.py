@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import Field, SerializeAsAny
 
@@ -15,7 +15,7 @@ from headshear.evaluate.perplexity import Perplexity
 from headshear.evaluate.registry import TASKS
 from headshear.evaluate.task import Task
 
-RECIPE_VERSION = 1
+RECIPE_VERSION: Final = 1
 # The names of all keys that may hold a local path.
 PATH_KEYS = {"model", "text"}.union(*(kind.path_options for kinds in (EDITS, TASKS) for kind in kinds.values()))
 
