@@ -110,7 +110,7 @@ def _score_tasks(
     for task in (task for task, rows in predictions.items() if not rows):
         warn(f"{files[task].name} holds no rows, so {task} counts as missing.")
     results = {task: score_task(task, rows, code_metric) for task, rows in predictions.items() if rows}
-    record = {"suite": suite.name, "code_metric": code_metric} | suite_record(suite, results)
+    record: dict[str, Any] = {"suite": suite.name, "code_metric": code_metric} | suite_record(suite, results)
     for task in results if with_rows else ():
         record["tasks"][task]["rows"] = results[task].rows
     return record, [suite_table(suite, record)]
