@@ -12,7 +12,17 @@ import headshear as hs
 from headshear.core.anatomy import layers_of
 from headshear.core.runtime.families import FAMILIES
 
-from support import apply, cli, cli_json, logits, python_without_headshear, save_tiny, tiny_model, tiny_tokenizer
+from support import (
+    apply,
+    cli,
+    cli_json,
+    logits,
+    python_without_headshear,
+    save_tiny,
+    tiny_model,
+    tiny_tokenizer,
+    tokens,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::headshear.HeadshearWarning")
 QUICK = ("--calibration", "pydoc", "--samples", 4, "--seq-len", 64, "--no-eval")
@@ -39,9 +49,9 @@ def test_stock_classes_refuse_an_edited_model_after_a_plain_save(family, tmp_pat
 
 def test_a_missing_weight_is_an_error_and_not_a_random_one(saved):
     tensors = load_file(saved / "model.safetensors")
-    del tensors["model.layers.1.self_attn.k_proj.up.weight"]
+    del tensors["model.layers.1.self_attn.qk_proj.up.weight"]
     save_file(tensors, saved / "model.safetensors", {"format": "pt"})
-    with pytest.raises(hs.InputError, match=r"1 missing, starting with model\.layers\.1\.self_attn\.k_proj\.up"):
+    with pytest.raises(hs.InputError, match=r"1 missing, starting with model\.layers\.1\.self_attn\.qk_proj\.up"):
         hs.load(saved)
 
 
@@ -165,3 +175,8 @@ def test_a_stock_models_own_code_is_neither_run_nor_named_in_the_result(tmp_path
     rewrite_json(source / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     assert "is not run" in cli("compress", source, "-o", tmp_path / "out", "--stock", "--remove", 0.1, *QUICK).stderr
     assert "auto_map" not in json.loads((tmp_path / "out" / "config.json").read_text())
+
+
+def test_a_single_token_takes_its_own_route_to_the_same_logits():
+    model = apply(tiny_model(), hs.LowRank(targets="attention"))
+    assert_close(logits(model, tokens()[:1, :1]), logits(model)[:1, :1])

@@ -58,7 +58,7 @@ def test_lora_trains_saves_reloads_and_merges(folder, tmp_path):
     assert loss(model) < before - 0.05
     learned = {name: values.any() for name, values in model.named_parameters() if "lora_B" in name}
     assert all(learned.values())
-    assert any("qk_down" in name for name in learned)
+    assert any("qk_proj" in name for name in learned)
 
     model.save_pretrained(tmp_path / "adapter")
     reloaded = PeftModel.from_pretrained(hs.load(folder, device="cpu")[0], tmp_path / "adapter")
@@ -97,7 +97,7 @@ def test_torchao_quantises_the_factors_too_and_the_result_reloads(folder, tmp_pa
     reference, tokenizer = hs.load(folder, device="cpu")
 
     linears = {name: part for name, part in model.base_model.named_modules() if isinstance(part, torch.nn.Linear)}
-    assert any("qk_down" in name for name in linears)
+    assert any("qk_proj" in name for name in linears)
     for name, linear in linears.items():
         plain = reference.base_model.get_submodule(name).weight
         assert linear.weight.qdata.dtype == torch.int8

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from headshear.core.errors import InputError
-from headshear.core.runtime.factored import Down, Factored, HeadFactors, SharedFactor, bias_of
+from headshear.core.runtime.factored import Factored, HeadFactors, SharedPart, bias_of
 from headshear.core.runtime.families import FAMILIES, Family, family_of, projection_widths, split_fused, stock_type
 from headshear.core.runtime.layers import qkv_owner
 
@@ -34,12 +34,13 @@ def layer_settings(config: Any) -> list[dict[str, Any]]:
     return edits["layers"] if edits else [{} for _ in range(config.num_hidden_layers)]
 
 
-def down_matrix(down: Down) -> Tensor:
+def _multiplied_out(factored: Factored) -> Tensor:
+    down = factored.down
     mix = down.mix.weight.detach().float()
     matrix = mix.new_zeros(len(mix), sum(mix.shape))
     matrix[:, down.kept] = torch.eye(len(mix), device=mix.device)
     matrix[:, down.mixed] = mix
-    return matrix
+    return factored.up.weight.detach().float() @ matrix
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,10 @@ class Layer:
         if name == "mlp":
             return self.mlp_output.weight.detach().float()
         module = self.projection(name)
-        if isinstance(module, (Factored, SharedFactor)):
-            down = module.down if isinstance(module, Factored) else self.attention.qk_down
-            return module.up.weight.detach().float() @ down_matrix(down)
+        if isinstance(module, SharedPart):
+            return _multiplied_out(self.attention.qk_proj).split([self.shape(part)[0] for part in "qk"])[module.part]
+        if isinstance(module, Factored):
+            return _multiplied_out(module)
         if isinstance(module, HeadFactors):
             downs = module.down.weight.detach().float().split(module.widths)
             ups = [up.weight.detach().float() if isinstance(up, nn.Linear) else None for up in module.up]
@@ -128,9 +130,10 @@ class Layer:
         """Parameters stored for a projection's weight (its bias aside), or for the whole MLP."""
         if name == "mlp":
             return sum(parameter.numel() for parameter in self.module.mlp.parameters())
+        if name == "qk" and "qk" in self.settings:
+            return sum(parameter.numel() for parameter in self.attention.qk_proj.parameters())
         if name == "qk":
-            shared = self.attention.qk_down.mix.weight.numel() if "qk" in self.settings else 0
-            return shared + self.size("q") + self.size("k")
+            return self.size("q") + self.size("k")
         matrices = [parameter for parameter in self.projection(name).parameters() if parameter.ndim == 2]
         return sum(self.own_part(name, matrix, 0).numel() for matrix in matrices)
 

@@ -70,7 +70,7 @@ def _multiply_out(layer: Layer, dtype: torch.dtype) -> None:
             setattr(attention, f"{name}_proj", _linear(weights[name], biases[name], dtype))
     setattr(attention, family.output, _linear(weights["o"], biases["o"], dtype))
     if "qk" in layer.settings:
-        del attention.qk_down
+        del attention.qk_proj
     attention.edit_settings = {}
 
 

@@ -24,13 +24,14 @@ class Factors(NamedTuple):
 
 def factored(layer: Layer, name: str, factors: Factors) -> LayerChange:
     """Replace projection `name`, or Q and K together for "qk"."""
-    if name == "qk":
-        down = f"{layer.family.attention}.qk_down"
-        ups = dict(zip("qk", factors.up.split([layer.shape("q")[0], layer.shape("k")[0]]), strict=True))
-    else:
-        down, ups = f"{layer.path(name)}.down", {name: factors.up}
-    weights = {f"{down}.mix.weight": factors.mix, f"{down}.kept": factors.kept, f"{down}.mixed": factors.mixed}
-    return {name: len(factors.kept)}, weights | {f"{layer.path(part)}.up.weight": up for part, up in ups.items()}
+    path = f"{layer.family.attention}.qk_proj" if name == "qk" else layer.path(name)
+    weights = {
+        "up.weight": factors.up,
+        "down.mix.weight": factors.mix,
+        "down.kept": factors.kept,
+        "down.mixed": factors.mixed,
+    }
+    return {name: len(factors.kept)}, {f"{path}.{key}": values for key, values in weights.items()}
 
 
 def factored_by_head(layer: Layer, name: str, heads: Sequence[tuple[Tensor | None, Tensor]]) -> LayerChange:

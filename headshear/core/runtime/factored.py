@@ -1,5 +1,6 @@
 """Modules that stand in for a dense projection."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,16 +25,13 @@ class Down(nn.Module):
         self.mix = nn.Linear(width - rank, rank, bias=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.numel() == inputs.shape[-1]:
+            # Decoding one token is bound by the number of calls. On many rows `gather` is the faster.
+            return self.mix(inputs.index_select(-1, self.mixed)) + inputs.index_select(-1, self.kept)
         rows = inputs.shape[:-1]
         return self.mix(inputs.gather(-1, self.mixed.expand(*rows, -1))) + inputs.gather(
             -1, self.kept.expand(*rows, -1)
         )
-
-
-def _up(rank: int, width: int, bias: nn.Parameter | None) -> nn.Linear:
-    up = nn.Linear(rank, width, bias=False)
-    up.register_parameter("bias", bias)
-    return up
 
 
 class Factored(nn.Module):
@@ -42,27 +40,30 @@ class Factored(nn.Module):
     def __init__(self, in_features: int, out_features: int, rank: int, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.down = Down(in_features, rank)
-        self.up = _up(rank, out_features, bias)
+        self.up = nn.Linear(rank, out_features, bias=False)
+        self.up.register_parameter("bias", bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.up(self.down(inputs))
 
 
-class SharedFactor(nn.Module):
-    """Q's or K's half of a factorisation whose down-projection `share_down` has already applied."""
+class SharedPart(nn.Module):
+    """Q's or K's outputs of the joint projection that `carrying` has already computed, plus its own bias."""
 
-    def __init__(self, out_features: int, rank: int, bias: nn.Parameter | None) -> None:
+    def __init__(self, part: int, bias: nn.Parameter | None) -> None:
         super().__init__()
-        self.up = _up(rank, out_features, bias)
+        self.part = part
+        self.bias = bias
 
     def forward(self, inputs: Any) -> Tensor:
-        return self.up(inputs.shared_down)
+        outputs = inputs.shared_parts[self.part]
+        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
-def share_down(hidden_states: Tensor, down: nn.Module) -> Tensor:
-    """The same values, carrying their down-projection: it is computed once, and no module holds state."""
+def carrying(hidden_states: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """The same values with `parts` attached, so that Q and K are computed once and no module holds state."""
     carrier: Any = hidden_states.view_as(hidden_states)
-    carrier.shared_down = down(hidden_states)
+    carrier.shared_parts = parts
     return carrier
 
 
@@ -104,4 +105,4 @@ class SplitQKV(nn.Module):
 
 
 def bias_of(projection: Any) -> nn.Parameter | None:
-    return projection.up.bias if isinstance(projection, (Factored, SharedFactor)) else projection.bias
+    return projection.up.bias if isinstance(projection, Factored) else projection.bias

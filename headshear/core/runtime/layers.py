@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .attention import needs_own_attention, require_own_attention
-from .factored import Down, Factored, HeadFactors, SharedFactor, SplitQKV, bias_of, share_down
+from .factored import Factored, HeadFactors, SharedPart, SplitQKV, bias_of, carrying
 from .families import family_of, head_dim, projection_widths
 from .rotary import rotary_state, scaled_tables
 
@@ -26,18 +26,17 @@ def qkv_owner(attention: Any) -> Any:
 class PrepareAttention:
     """Runs before an edited layer's attention, whose own code stays stock."""
 
-    def __init__(self, rotary: nn.Module) -> None:
+    def __init__(self, rotary: nn.Module, config: Any) -> None:
         self.rotary = rotary
+        self.widths = [projection_widths(config)[name] for name in "qk"]
 
     def __call__(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         settings = attention.edit_settings
         if needs_own_attention(settings):
             require_own_attention(attention.config._attn_implementation)
         if "qk" in settings:
-            if args:
-                args = (share_down(args[0], attention.qk_down), *args[1:])
-            else:
-                kwargs["hidden_states"] = share_down(kwargs["hidden_states"], attention.qk_down)
+            hidden = args[0] if args else kwargs.pop("hidden_states")
+            args = (carrying(hidden, attention.qk_proj(hidden).split_with_sizes(self.widths, -1)), *args[1:])
         if "angles" in settings:
             frequencies, amplitude = rotary_state(self.rotary, layer_type(attention.config, attention.layer_idx))
             dtype = kwargs["position_embeddings"][0].dtype
@@ -54,9 +53,9 @@ def _factor_attention(attention: Any, changes: dict[str, Any]) -> None:
         setattr(attention, family.fused_qkv, SplitQKV(qkv_owner(attention), config))
     owner = qkv_owner(attention)
     if "qk" in changes:
-        attention.qk_down = Down(hidden, changes["qk"])
-        owner.q_proj = SharedFactor(widths["q"], changes["qk"], bias_of(owner.q_proj))
-        owner.k_proj = SharedFactor(widths["k"], changes["qk"], bias_of(owner.k_proj))
+        attention.qk_proj = Factored(hidden, widths["q"] + widths["k"], changes["qk"], None)
+        owner.q_proj = SharedPart(0, bias_of(owner.q_proj))
+        owner.k_proj = SharedPart(1, bias_of(owner.k_proj))
     for name in sorted(changes.keys() & widths.keys()):
         rank, bias = changes[name], bias_of(getattr(owner, f"{name}_proj"))
         if isinstance(rank, list):
@@ -94,5 +93,7 @@ def reshape_layer(model: Any, index: int, changes: dict[str, Any]) -> None:
         return
     if not hasattr(attention, "edit_settings"):
         attention.edit_settings = {}
-        attention.register_forward_pre_hook(PrepareAttention(model.base_model.rotary_emb), with_kwargs=True)
+        attention.register_forward_pre_hook(
+            PrepareAttention(model.base_model.rotary_emb, model.config), with_kwargs=True
+        )
     attention.edit_settings = attention.edit_settings | changes

@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
@@ -54,6 +55,13 @@ def require_whole(name: object, info: dict[str, Any]) -> None:
                 f"The weights of {name} do not match its config.json: {len(keys)} {kind}, starting with {keys[0]}. "
                 "Download or write the checkpoint again."
             )
+
+
+def _align(model: Any) -> None:
+    """Copy weights that were mapped from a file at an odd offset. A CPU decodes faster from aligned ones."""
+    for parameter in model.parameters():
+        if type(parameter) is torch.nn.Parameter and parameter.device.type == "cpu" and parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
 
 
 @functools.cache
@@ -103,6 +111,7 @@ def model_class(model_type: str) -> Any:
         def from_pretrained(cls, name: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
             model, info = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
             require_whole(name, info)
+            _align(model)
             return (model, info) if output_loading_info else model
 
         def _check_and_adjust_attn_implementation(self, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
