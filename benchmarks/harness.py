@@ -46,12 +46,16 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object], rounds
     return statistics.median(seconds(first) / seconds(second) for _ in range(rounds))
 
 
-def peak_memory_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+def peak_memory_gb(maxrss: int | None = None) -> float:
+    """This process's peak, or else that of a given `ru_maxrss`."""
+    return (
+        (maxrss or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
 
 
 def report(figures: dict[str, object], targets: dict[str, bool]) -> None:
     """Print the figures, and exit with status 1 if a target was missed."""
     machine = {"cpu": platform.machine(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    machine["native_bfloat16"] = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     print(json.dumps({"machine": machine, "figures": figures, "targets_met": targets}, indent=2))
     sys.exit(0 if all(targets.values()) else 1)

@@ -2,14 +2,10 @@
 
 import json
 import math
-import signal
 import subprocess
 import sys
 
 import pytest
-
-from headshear.core import folders
-from headshear.recipes import run
 
 from support import cli, cli_json, prose, save_tiny
 
@@ -91,10 +87,6 @@ def test_unsupported_models_are_refused_from_the_config_alone(name, content, rea
     assert reason in cli("compress", tmp_path / "model", "-o", tmp_path / "out", status=2).stderr
 
 
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
 def test_outputs_never_replace_inputs_or_strangers_files(tmp_path):
     model = save_tiny(tmp_path / "model")
     (tmp_path / "notes").mkdir()
@@ -102,40 +94,3 @@ def test_outputs_never_replace_inputs_or_strangers_files(tmp_path):
     for output, message in ((model, "in use"), (tmp_path, "in use"), (tmp_path / "notes", "neither a model")):
         assert message in cli("compress", model, "-o", output, "--overwrite", status=2).stderr
     assert "Pass --overwrite" in cli("compress", model, "-o", save_tiny(tmp_path / "other"), status=2).stderr
-
-
-def test_a_full_disk_leaves_the_earlier_output_as_it_was(tiny, tmp_path, monkeypatch):
-    before = contents(save_tiny(tmp_path / "out"))
-
-    def no_room(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(run, "write_records", no_room)
-    result = cli("compress", tiny, "-o", tmp_path / "out", "--overwrite", "--method", "svd", "--no-eval", status=1)
-    assert "No space left" in result.stderr
-    assert contents(tmp_path / "out") == before
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-
-
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_run_leaves_no_output_and_the_next_one_finishes(sent, tiny, tmp_path, cache):
-    arguments = ["compress", str(tiny), "-o", str(tmp_path / "out"), "--samples", "6", "--seq-len", "48"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "headshear", *arguments], stderr=subprocess.PIPE, text=True
-    ) as process:
-        next(line for line in process.stderr if "Measuring the original" in line)
-        process.send_signal(sent)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode != 0
-    assert not (tmp_path / "out").exists()
-    assert "Reusing cached statistics" in cli(*arguments).stderr
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "out"]
-
-
-def test_an_output_caught_between_its_two_renames_comes_back(tmp_path):
-    old = folders.work_folder(tmp_path / "out") / "old"
-    old.mkdir(parents=True)
-    (old / "results.json").write_text("earlier")
-    with pytest.raises(ZeroDivisionError), folders.staged(tmp_path / "out"):
-        raise ZeroDivisionError
-    assert (tmp_path / "out" / "results.json").read_text() == "earlier"

@@ -6,9 +6,10 @@ from torch.testing import assert_close
 
 import headshear as hs
 from headshear.compress import planning
+from headshear.compress.passes import sampled_gradient
 from headshear.compress.quality_search import largest_plan_within
-from headshear.compress.statistics import _sampled_gradient, measure_moments
-from headshear.core.anatomy import Layer, layers_of, part_sizes
+from headshear.compress.statistics import measure_moments
+from headshear.core.anatomy import layers_of, part_sizes
 from headshear.core.logits import Head
 from headshear.core.options import Compute
 from headshear.core.plans import Plan
@@ -32,14 +33,14 @@ def test_sampled_gradients_have_the_hessian_of_the_divergence_as_their_moment(so
     head, hidden = Head(torch.randn(200, 3), softcap), torch.randn(3)
     wanted = head.log_probabilities(hidden).exp()
     hessian = torch.autograd.functional.hessian(lambda state: -(wanted * head.log_probabilities(state)).sum(), hidden)
-    gradients = _sampled_gradient(head, hidden.expand(40_000, 3), torch.rand(40_000, 2))
+    gradients = sampled_gradient(head, hidden.expand(40_000, 3), torch.rand(40_000, 2))
     assert_close(gradients.T @ gradients / 40_000, hessian, atol=0.03 * hessian.max().item(), rtol=0)
 
 
 def test_moments_do_not_depend_on_the_batch_size():
     model = tiny_model("gpt_neox")
-    sites = [(Layer(model, 1), part) for part in ("qk", "v", "o", "mlp")]
-    one, three = (measure_moments(model, sites, tokens(5), Compute(batch_size=size), True) for size in (1, 3))
+    sites = [f"1.{part}" for part in ("qk", "v", "o", "mlp")]
+    one, three = (dict(measure_moments(model, sites, tokens(5), Compute(batch_size=size), True)) for size in (1, 3))
     assert_close(one, three, atol=1e-5, rtol=1e-3)
 
 
@@ -131,7 +132,7 @@ def test_a_second_budget_reuses_the_statistics_and_any_other_change_does_not(pas
 @pytest.mark.parametrize("damage", [lambda stored: stored[:-9], lambda stored: stored[:-4] + b"\1\2\3\4"])
 def test_a_damaged_cache_is_rebuilt(passes, cache, damage):
     expected = logits(apply(tiny_model(), hs.LowRank()))
-    (entry,) = (cache / "statistics").iterdir()
+    entry = min((cache / "statistics").iterdir())
     entry.write_bytes(damage(entry.read_bytes()))
     with pytest.warns(hs.HeadshearWarning, match="damaged"):
         assert torch.equal(logits(apply(tiny_model(), hs.LowRank())), expected)

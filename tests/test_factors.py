@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from headshear.compress.allocation import Curve, allocate, allocate_uniformly
-from headshear.compress.drift import ridge_correction
+from headshear.compress.drift import RidgeFit
 from headshear.compress.factors import decompose, factored_size
 from headshear.compress.moments import Gram, InputMoment, Metric, damped
 from headshear.compress.narrowing import rank_neurons, refit
@@ -134,7 +134,10 @@ def test_a_huge_first_token_reaches_the_moment_but_not_the_damping():
 def test_drift_correction_recovers_a_planted_linear_error():
     torch.manual_seed(0)
     neurons, planted = torch.randn(4, 500, 6), torch.randn(3, 6)
-    found = ridge_correction(neurons, neurons @ planted.T, torch.rand(4, 500))
+    fit = RidgeFit(3, 6, neurons.device)
+    for batch in neurons.split(2):
+        fit.add(batch, batch @ planted.T, torch.rand(2, 500))
+    found = fit.solve()
     # The ridge shrinks it, but must not turn it.
     assert torch.cosine_similarity(found.flatten(), planted.flatten(), 0) > 0.999
     assert 0.5 < found.norm() / planted.norm() < 1

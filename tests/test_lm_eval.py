@@ -147,3 +147,12 @@ def test_bad_requests(tiny, files, tmp_path, monkeypatch):
         ("bare", tmp_path, "could not load bare"),
     ):
         assert cause in cli("eval", tiny, "--tasks", name, "--include-path", folder, status=2).stderr
+
+
+def test_a_task_file_that_runs_code_needs_consent(tiny, tmp_path):
+    (tmp_path / "mine.yaml").write_text("task: mine\ndoc_to_text: !function helpers.text\n")
+    (tmp_path / "helpers.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ntext = str\n")
+    arguments = ("eval", tiny, "--tasks", "mine", "--include-path", tmp_path)
+    assert "mine.yaml runs Python code" in cli(*arguments, status=2).stderr
+    assert not (tmp_path / "ran").exists()
+    cli(*arguments, "--trust-remote-code", "--dry-run")

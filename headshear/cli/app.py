@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import headshear
-from headshear.cli import editing, evaluation, inspection, longbench, probing, publishing, set_size, sweep
+from headshear.cli import cache, editing, evaluation, inspection, longbench, probing, publishing, set_size, sweep
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compress")(editing.compress)
@@ -22,6 +22,7 @@ app.command("inspect")(inspection.inspect)
 app.command("probe")(probing.probe)
 app.command("export")(publishing.export)
 app.command("publish")(publishing.publish)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

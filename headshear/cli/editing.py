@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headshear.cli.shared import ColumnFlag, DisplayFlags, ModelArgument, ModelFlags, SeqLenFlag, command, given
+from headshear.cli.shared import ColumnFlag, DisplayFlags, ModelArgument, ScaleFlags, SeqLenFlag, command, given
 from headshear.recipes.catalogue import shipped_recipe, shipped_recipes, summary_of
 from headshear.recipes.yaml_files import parse_yaml
 
@@ -26,7 +26,7 @@ def _budget(text: str) -> typer.models.OptionInfo:
 
 @command
 def compress(
-    flags: ModelFlags,
+    flags: ScaleFlags,
     model: ModelArgument,
     targets: Annotated[str | None, typer.Option(help="qk (the default), attention or all.")] = None,
     method: Annotated[str | None, typer.Option(help="fisher (the default), power, whitened or svd.")] = None,
@@ -67,7 +67,7 @@ def compress(
     return run_recipe(parse_recipe(recipe | flags.recipe_overrides()), flags.job(), "compress")
 
 
-def recipe_values(flags: ModelFlags, recipe: str, overrides: list[str] | None, model: str | None) -> dict[str, object]:
+def recipe_values(flags: ScaleFlags, recipe: str, overrides: list[str] | None, model: str | None) -> dict[str, object]:
     from headshear.recipes.reading import parse_overrides, read_recipe
 
     # Another model does not have the recorded one's revision.
@@ -77,7 +77,7 @@ def recipe_values(flags: ModelFlags, recipe: str, overrides: list[str] | None, m
 
 @command
 def run(
-    flags: ModelFlags,
+    flags: ScaleFlags,
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
     model: ModelFlag = None,

@@ -8,8 +8,8 @@ from headshear.cli.shared import (
     BaselineFlag,
     ColumnFlag,
     ModelArgument,
-    ModelFlags,
     SamplesFlag,
+    ScaleFlags,
     SeqLenFlag,
     TextFlag,
     command,
@@ -27,7 +27,7 @@ _TASKS_HELP = (
 
 @command
 def evaluate(
-    flags: ModelFlags,
+    flags: ScaleFlags,
     model: ModelArgument,
     baseline: BaselineFlag = None,
     tasks: Annotated[str, typer.Option(help=_TASKS_HELP)] = "perplexity",

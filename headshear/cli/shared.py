@@ -5,8 +5,8 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
@@ -14,6 +14,7 @@ import typer
 
 from headshear.cli.display import print_report, reporting, say
 from headshear.core.errors import HeadshearError, InputError, first_line
+from headshear.core.processes import joined, launched
 
 if TYPE_CHECKING:
     from headshear.core.options import Compute
@@ -67,7 +68,7 @@ class ModelFlags(OutputFlags):
     )
     revision: Annotated[str | None, _shared(help="A branch, tag or commit of a Hub model.")] = None
     seed: Annotated[int | None, _shared(help="Seed of everything random. 0 by default.")] = None
-    trust_remote_code: Annotated[bool, _shared("--trust-remote-code", help="Let a tokenizer's own code run.")] = False
+    trust_remote_code: Annotated[bool, _shared("--trust-remote-code", help="Let tokenizer or task code run.")] = False
 
     def job(self) -> "Job":
         from headshear.recipes.job import Job
@@ -81,6 +82,27 @@ class ModelFlags(OutputFlags):
 
     def recipe_overrides(self) -> dict[str, Any]:
         return given(revision=self.revision, seed=self.seed, dtype=self.dtype)
+
+
+@dataclass(frozen=True)
+class ScaleFlags(ModelFlags):
+    """For the commands that can stream a model, split it over GPUs, or share their work among processes."""
+
+    stream: Annotated[
+        bool | None, _shared("--stream/--no-stream", help="Hold one layer at a time. By default only if need be.")
+    ] = None
+    device_map: Annotated[str | None, _shared(help="Split the model over GPUs: auto, balanced or sequential.")] = None
+
+    def job(self) -> "Job":
+        return replace(super().job(), stream=self.stream, device_map=self.device_map)
+
+
+def _processes(flags: DisplayFlags) -> AbstractContextManager[None]:
+    if isinstance(flags, ScaleFlags):
+        return joined(flags.device)
+    if launched()[1] > 1:
+        raise InputError(f"{launched()[1]} processes were launched, but this command needs one. Run it on its own.")
+    return nullcontext()
 
 
 def _show(outcome: "Outcome", flags: DisplayFlags) -> None:
@@ -100,7 +122,7 @@ def _failure(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the path, its permissions and the free disk space."
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
-        return "out of memory. Lower --batch-size or --seq-len; --dry-run estimates the need."
+        return "out of memory. Lower --batch-size or --seq-len, or pass --stream; --dry-run estimates the need."
     return f"{type(error).__name__}: {first_line(error)}. Run again with -v for the traceback."
 
 
@@ -122,13 +144,14 @@ def command(function: Callable[..., "Outcome | str"]) -> Callable[..., None]:
     @functools.wraps(function)
     def run(**values: Any) -> None:
         flags = first.annotation(**{name: values.pop(name) for name in hints})
+        speaks = launched()[0] == 0
         try:
             # Some libraries print as they work, and stdout is for results alone.
-            with reporting(flags.quiet, flags.verbose), redirect_stdout(sys.stderr):
+            with reporting(flags.quiet or not speaks, flags.verbose), redirect_stdout(sys.stderr), _processes(flags):
                 outcome = function(flags, **values)
             if isinstance(outcome, str):
                 sys.stdout.write(outcome)
-            else:
+            elif speaks:
                 _show(outcome, flags)
         except KeyboardInterrupt:
             say("Interrupted. Nothing was replaced; the same command picks up what is cached.")

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from headshear.cli.editing import ModelFlag, OverridesArgument, RecipeArgument, recipe_values
-from headshear.cli.shared import ModelFlags, command, given
+from headshear.cli.shared import ScaleFlags, command, given
 
 if TYPE_CHECKING:
     from headshear.recipes.outcome import Outcome
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @command
 def sweep(
-    flags: ModelFlags, recipe: RecipeArgument, overrides: OverridesArgument = None, model: ModelFlag = None
+    flags: ScaleFlags, recipe: RecipeArgument, overrides: OverridesArgument = None, model: ModelFlag = None
 ) -> "Outcome":
     """Try a grid of a recipe's settings, and report savings against accuracy. Run it again to resume."""
     from headshear.recipes.reading import parse_overrides

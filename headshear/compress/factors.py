@@ -75,8 +75,9 @@ def _stable_channels(down: Tensor) -> tuple[Tensor, Tensor]:
     kept = order[:rank]
     mix = torch.linalg.solve(down[:, kept], down).float().contiguous()
     # Each swap enlarges the kept columns' determinant (the maxvol algorithm), so the loop ends.
-    while mix.abs().max() > _LARGEST_MIX:
-        row, column = divmod(int(mix.abs().argmax()), width)
+    while (peaks := torch.maximum(mix.amax(1), -mix.amin(1))).max() > _LARGEST_MIX:
+        row = int(peaks.argmax())
+        column = int(mix[row].abs().argmax())
         step = mix[:, column].clone()
         step[row] -= 1
         mix.addr_(step, mix[row] / mix[row, column], alpha=-1)

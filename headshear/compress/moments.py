@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headshear.core.cpu_kernels import fast_linear
 from headshear.core.errors import RunError
+from headshear.core.processes import gathered, summed
 
 _BLOCK_ROWS = 192
 
@@ -25,7 +26,9 @@ class Gram:
             self.lower[start:end, :end] += fast_linear(columns[start:end], columns[:end])
 
     def total(self) -> Tensor:
-        return self.lower.tril() + self.lower.tril(-1).T
+        """The sum over every process's rows."""
+        lower = summed(self.lower)
+        return lower.tril().add_(lower.tril(-1).T)
 
 
 class InputMoment:
@@ -47,14 +50,14 @@ class InputMoment:
         self.weights.append(weights.cpu())
 
     def tensors(self) -> dict[str, Tensor]:
-        weights = torch.cat(self.weights)
+        weights = torch.cat(gathered(self.weights))
         scale = weights[:, 1:].mean().clamp_min(1e-30)
         weights = weights / scale
         # A sink's gradient is small only while the sink is intact, so it never counts for less than a mean token.
         weights[:, 0].clamp_(min=1)
         return {
             "inputs": self.gram.total().cpu() / (scale * weights.numel()),
-            "sinks": torch.cat(self.sinks) * (weights[:, :1] / weights.numel()).sqrt(),
+            "sinks": torch.cat(gathered(self.sinks)) * (weights[:, :1] / weights.numel()).sqrt(),
             "weights": weights,
         }
 

@@ -1,5 +1,6 @@
 """From a model and calibration windows to a plan that meets a parameter budget."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,9 +12,10 @@ from headshear.compress.calibration import Calibrator
 from headshear.compress.drift import correct_drift
 from headshear.compress.probes import corrected, probe_units
 from headshear.compress.statistics import measure_moments
-from headshear.compress.units import Unit, make_unit
+from headshear.compress.units import Unit, make_unit, site_of
 from headshear.core.anatomy import Layer, Model
-from headshear.core.cache import cached
+from headshear.core.cache import cached, cached_parts
+from headshear.core.mapped import stored_all
 from headshear.core.plans import Plan
 from headshear.core.progress import track
 
@@ -38,17 +40,16 @@ class Planner:
         cls, model: Model, calibrator: Calibrator, offers: Offers, weighting: Weighting, windows: Tensor | None
     ) -> "Planner":
         """`windows` may be None for the svd weighting alone, which measures nothing."""
-        sites = sorted({(index, "qk" if name in ("q", "k") else name) for index, name in offers})
-        key = calibrator.key(model, windows) | {"sites": sites, "weighting": weighting}
+        sites = list(dict.fromkeys(site_of(index, name) for index, name in offers))
+        key = calibrator.key(model, windows) | {"weighting": weighting}
         plan_key = key | {"offers": list(offers.items())}
 
-        def measure() -> dict[str, Tensor]:
+        def measure(missing: list[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
             assert windows is not None
-            layers = [(Layer(model, index), part) for index, part in sites]
-            return measure_moments(model, layers, windows, calibrator.compute, with_gradients=weighting == "fisher")
+            return measure_moments(model, missing, windows, calibrator.compute, with_gradients=weighting == "fisher")
 
         def decompose() -> "Planner":
-            moments = None if weighting == "svd" else cached("statistics", key, measure)
+            moments = None if weighting == "svd" else cached_parts("statistics", key, sites, measure, model)
             units = [
                 make_unit(Layer(model, index), name, moments, savings)
                 for (index, name), savings in track(offers.items(), "Decomposing")
@@ -76,12 +77,13 @@ class Planner:
         plan = Plan()
         chosen = [(unit, option) for unit, option in zip(self.units, options, strict=True) if option]
         for unit, option in track(chosen, "Solving"):
-            plan.add(unit.layer.index, *unit.solve(unit.sizes[option - 1]))
+            settings, weights = unit.solve(unit.sizes[option - 1])
+            plan.add(unit.layer.index, settings, stored_all(self.model, weights))
         first_cut = min(plan.settings, default=0)
         mlps = [unit.layer.index for unit in self.units if unit.name == "mlp" and unit.layer.index >= first_cut]
         if drift and chosen and mlps and self.weighting == "fisher":
             assert self.moments is not None
             assert self.windows is not None
-            weights = {index: self.moments[f"{index}.mlp.weights"] for index in mlps}
-            correct_drift(self.model, plan, self.windows, weights, self.calibrator.compute)
+            token_weights = {index: self.moments[f"{index}.mlp.weights"] for index in mlps}
+            correct_drift(self.model, plan, self.windows, token_weights, self.calibrator.compute)
         return plan

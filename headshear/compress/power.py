@@ -1,17 +1,18 @@
 """The per-head power rule of arXiv 2601.08297, Appendix C, as docs/methods.md reconstructs it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from headshear.compress.passes import CalibrationPass
 from headshear.core.anatomy import Layer, Model
-from headshear.core.devices import batches, computing, pick_dtype, solver_device
-from headshear.core.logits import embed, final_hidden, require_finite
+from headshear.core.devices import device_of, solver_device
+from headshear.core.logits import require_finite
 from headshear.core.options import Compute
-from headshear.core.progress import track
+from headshear.core.processes import summed
 from headshear.core.runtime.families import head_dim
-from headshear.core.walker import Listener, listening
 
 
 @dataclass(frozen=True)
@@ -45,29 +46,27 @@ def kept_directions(shares: Tensor, threshold: float, min_rank: int) -> Tensor:
     return ranked.indices[: max(min_rank, int((lost > 1 - threshold).sum()))]
 
 
-@torch.no_grad()
 def measure_power(
-    model: Model, layers: list[Layer], windows: Tensor, compute: Compute, count_bias: bool
-) -> dict[str, Tensor]:
-    """Tensors named LAYER.q.KIND and LAYER.k.KIND: the SVD's up and down, and the mean shares of power."""
-    tensors = {}
-
-    def recorder(layer: Layer, name: str) -> Listener:
-        svd, site = HeadSVD.of(layer.weight(name), head_dim(model.config)), f"{layer.index}.{name}"
-        bias = layer.bias(name) if count_bias else None
-        shares = svd.down.new_zeros(len(svd.down), 1 + svd.down.shape[1])
-        tensors.update({f"{site}.up": svd.up, f"{site}.down": svd.down, f"{site}.shares": shares})
-
-        def record(inputs: Tensor, _: Tensor) -> None:
-            shares.add_(power_shares(svd, inputs, bias).sum(0) / len(windows))
-
-        return record
-
-    dtype = pick_dtype(model, compute)
-    recorders = [(layer.projection(name), recorder(layer, name)) for layer in layers for name in "qk"]
-    with listening(recorders), computing(model, dtype):
-        for batch in track(batches(windows, model, compute), "Calibrating"):
-            final_hidden(model, embed(model, batch))
-    for name, values in tensors.items():
-        require_finite(values, f"The activations of layer {name.rpartition('.')[0]}", dtype)
-    return {name: values.cpu() for name, values in tensors.items()}
+    model: Model, sites: list[str], windows: Tensor, compute: Compute, count_bias: bool
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """For each site, named LAYER.q or LAYER.k: the SVD's up and down, and the mean shares of power."""
+    places = {site: (Layer(model, int(site[:-2])), site[-1]) for site in sites}
+    watched: dict[int, set[nn.Module]] = {}
+    for layer, name in places.values():
+        watched.setdefault(layer.index, set()).add(layer.projection(name))
+    calibration = CalibrationPass(model, watched, windows, compute, gradients=False)
+    for indices, batches in calibration.stages():
+        svds = {
+            site: HeadSVD.of(layer.weight(name).to(device_of(layer.module)), head_dim(model.config))
+            for site, (layer, name) in places.items()
+            if layer.index in indices
+        }
+        shares = {site: svd.down.new_zeros(len(svd.down), 1 + svd.down.shape[1]) for site, svd in svds.items()}
+        for inputs, _ in batches:
+            for site, svd in svds.items():
+                layer, name = places[site]
+                bias = layer.bias(name) if count_bias else None
+                shares[site] += power_shares(svd, inputs[layer.projection(name)].float(), bias).sum(0) / len(windows)
+        for site, svd in svds.items():
+            require_finite(total := summed(shares[site]), f"The activations of layer {site}", calibration.dtype)
+            yield site, {"up": svd.up.cpu(), "down": svd.down.cpu(), "shares": total.cpu()}

@@ -1,13 +1,15 @@
 """Plans under the per-head power rule."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from headshear.compress.calibration import Calibrator
 from headshear.compress.power import kept_directions, measure_power
 from headshear.core.anatomy import Layer, Model
-from headshear.core.cache import cached
+from headshear.core.cache import cached_parts
+from headshear.core.mapped import stored_all
 from headshear.core.plans import Plan
 from headshear.core.runtime.families import head_dim
 from headshear.core.weights import factored_by_head
@@ -29,10 +31,9 @@ class PowerRule:
         return sum(map(len, self.heads.values())) * self._saving(self.min_rank)
 
     def measure(self, calibrator: Calibrator, windows: Tensor, count_bias: bool) -> dict[str, Tensor]:
-        indices = sorted({index for index, _ in self.heads})
-        key = calibrator.key(self.model, windows) | {"layers": indices, "count_bias": count_bias}
-        layers = [Layer(self.model, index) for index in indices]
-        return cached("powers", key, lambda: measure_power(self.model, layers, windows, calibrator.compute, count_bias))
+        key = calibrator.key(self.model, windows) | {"count_bias": count_bias}
+        measure = partial(measure_power, self.model, windows=windows, compute=calibrator.compute, count_bias=count_bias)
+        return cached_parts("powers", key, [f"{index}.{name}" for index, name in self.heads], measure, self.model)
 
     def _cuts(self, powers: dict[str, Tensor], threshold: float) -> dict[tuple[int, str], dict[int, Tensor]]:
         """The directions that each head keeps, for the heads whose effective rank is under the limit."""
@@ -62,5 +63,6 @@ class PowerRule:
                 (up[head][:, cut[head]], down[head][cut[head]]) if head in cut else (None, dense)
                 for head, dense in enumerate(layer.weight(name).cpu().split(head_dim(self.model.config)))
             ]
-            plan.add(index, *factored_by_head(layer, name, heads))
+            settings, weights = factored_by_head(layer, name, heads)
+            plan.add(index, settings, stored_all(self.model, weights))
         return plan

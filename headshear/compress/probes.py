@@ -15,46 +15,58 @@ from headshear.core.devices import computing, pick_dtype
 from headshear.core.logits import Head, require_finite
 from headshear.core.options import Compute
 from headshear.core.plans import Plan, installed
+from headshear.core.processes import gathered, own
 from headshear.core.progress import track
-from headshear.core.walker import LayerWalker
+from headshear.core.walker import LayerWalker, States
 
 _WINDOWS, _TOKENS = 2, 256
 # Each unit is cut as if this much KL were spread over the layers: deep enough to stand clear of rounding noise.
 _MODEL_DIVERGENCE = 0.1
 
 
+def _probed_option(unit: Unit) -> tuple[int, float]:
+    """The index of the size to try, and its estimated KL: to second order, half of the metric's error."""
+    estimates, aim = unit.curve.errors[1:] / 2, _MODEL_DIVERGENCE / unit.layer.model.config.num_hidden_layers
+    option = int((estimates.clamp_min(1e-30) / aim).log().abs().argmin())
+    return option, float(estimates[option])
+
+
+def _final_states(walker: LayerWalker, units: list[Unit], windows: Tensor) -> States:
+    """The last layer's outputs for the original, then with each unit cut. Each layer is read once for all of them."""
+    states = walker.first_inputs([windows])
+    for layer in track(layers_of(walker.model), "Probing"):
+        inputs, states = states[:1], walker.advance(layer, states)
+        for unit in units:
+            if unit.layer.index == layer.index:
+                plan = Plan()
+                plan.add(layer.index, *unit.solve(unit.sizes[_probed_option(unit)[0]]))
+                with installed(walker.model, plan):
+                    states += walker.advance(layer, inputs)
+    return states
+
+
 @torch.no_grad()
 def probe_units(model: Model, units: list[Unit], windows: Tensor, compute: Compute) -> dict[str, Tensor]:
-    """ "divergences" [units, 2]: the estimated and the measured KL when only that unit is cut."""
+    """ "divergences" [units, 2]: the estimated and the measured KL when only that unit is cut. Units come by layer."""
     windows = windows[:: max(1, len(windows) * 2 // 3)][:_WINDOWS, :_TOKENS]
-    dtype = pick_dtype(model, compute)
-    walker = LayerWalker(model, windows[0], dtype)
-    with computing(model, dtype):
+    walker = LayerWalker(model, windows.shape[1], pick_dtype(model, compute))
+    mine = list(own(units))
+    original, *cut = _final_states(walker, mine, windows)
+    divergences = []
+    with computing(model, walker.dtype):
         head = Head.of(model)
 
-    def log_probabilities(first: int) -> Tensor:
-        # Every other position halves the cost of the output head, and neighbours tell much the same.
-        return head.log_probabilities(walker.finish(first, states)[:, 1::2].flatten(0, 1))
+        def log_probabilities(states: Tensor) -> Tensor:
+            # Every other position halves the cost of the output head, and neighbours tell much the same.
+            return head.log_probabilities(walker.normed(states[:, 1::2]).flatten(0, 1))
 
-    states, reached = walker.first_inputs(windows), 0
-    original = log_probabilities(0)
-    weights, divergences = original.exp(), []
-    for unit in track(units, "Probing"):
-        for layer in layers_of(model)[reached : unit.layer.index]:
-            walker.advance(layer, states)
-        reached = unit.layer.index
-        # To second order the KL is half of the metric's error.
-        estimates = unit.curve.errors[1:] / 2
-        option = int(
-            (estimates.clamp_min(1e-30) * model.config.num_hidden_layers / _MODEL_DIVERGENCE).log().abs().argmin()
-        )
-        plan = Plan()
-        plan.add(reached, *unit.solve(unit.sizes[option]))
-        with installed(model, plan):
-            measured = (original - log_probabilities(reached)).mul_(weights).sum(-1).mean()
-        require_finite(measured, f"The logits after cutting layer {reached}", dtype)
-        divergences.append([float(estimates[option]), float(measured)])
-    return {"divergences": torch.tensor(divergences, dtype=torch.float64)}
+        expected = log_probabilities(original)
+        weights = expected.exp()
+        for unit, states in zip(mine, track(cut, "Scoring the probes"), strict=True):
+            measured = log_probabilities(states).neg_().add_(expected).mul_(weights).sum(-1).mean()
+            require_finite(measured, f"The logits after cutting layer {unit.layer.index}", walker.dtype)
+            divergences.append([_probed_option(unit)[1], float(measured)])
+    return {"divergences": torch.tensor(gathered(divergences), dtype=torch.float64)}
 
 
 def corrected(unit: Unit, estimated: float, measured: float) -> Unit:

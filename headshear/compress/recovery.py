@@ -15,27 +15,30 @@ from headshear.core.anatomy import Model
 from headshear.core.cache import cache_path, model_digest, read_entry, write_entry
 from headshear.core.devices import dtype_name, pick_dtype
 from headshear.core.errors import InputError, warn
-from headshear.core.logits import Head, Predictions, embed, final_hidden, predict, require_finite, score
+from headshear.core.logits import Head, Predictions, predict, require_finite, score
 from headshear.core.options import Compute, Count, Options
 from headshear.core.plans import Plan, installed
+from headshear.core.processes import count, gathered, own, summed
 from headshear.core.progress import log, shown_by, track
 from headshear.core.training import Projection, Student, projections, training
+from headshear.core.walker import embed, final_hidden
 
 # Held-out checks in one run. Each also saves the state that a killed run resumes from.
 _CHECKS = 4
 
 
 class Recover(Options):
-    """Train for `steps` steps of one window each. The best step on held-out calibration text is kept.
+    """Train for `steps` steps of `batch` windows each. The best step on held-out calibration text is kept.
 
     `method` "weights" trains the matrices that the edits made; "lora" trains adapters of `rank` on every projection
     and merges them; "auto" takes the first where edits removed parameters.
     """
 
     steps: Count = 64
+    batch: Count = 1
     method: Literal["auto", "weights", "lora"] = "auto"
     rank: Count = 16
-    # The first step, as a share of the one that is best for its own window. It falls linearly to 0.
+    # The first step, as a share of the one that is best for its own windows. It falls linearly to 0.
     step_size: Annotated[float, Field(gt=0, le=2)] = 0.5
 
 
@@ -66,7 +69,7 @@ def divergence_and_gradient(head: Head, hidden: Tensor, teacher: Predictions, wi
         errors = ours.exp_().sub_(wanted)
         if head.softcap is not None:
             errors *= 1 - (logits / head.softcap) ** 2
-        gradient[rows] = errors.to(head.weight.dtype) @ head.weight
+        gradient[rows] = errors.to(head.dtype) @ head.weight
     return total / len(hidden), gradient / len(hidden)
 
 
@@ -128,16 +131,25 @@ def _train(model: Model, teacher: Teacher, options: Recover, compute: Compute, r
     head = Head.of(model)
 
     def loss_on(window: int) -> float:
-        """The window's divergence. Where gradients are enabled, they are left in the matrices."""
         hidden = final_hidden(model, embed(model, teacher.training.windows[window, None].to(model.device)))[0, :-1]
         loss, gradient = divergence_and_gradient(head, hidden.detach(), teacher.training, window)
-        require_finite(gradient, "The recovery gradient", head.weight.dtype)
+        require_finite(gradient, "The recovery gradient", head.dtype)
         if torch.is_grad_enabled():
-            accelerator.backward((hidden * gradient).sum())
+            accelerator.backward((hidden * gradient).sum() / options.batch)
         return loss
 
+    def mean_loss(windows: list[int]) -> float:
+        """The windows' divergence. Where gradients are enabled, they are left in the matrices."""
+        losses = gathered([loss_on(window) for window in own(windows)])
+        if torch.is_grad_enabled():
+            for matrix in run.matrices.values():
+                matrix.grad = summed(torch.zeros_like(matrix) if matrix.grad is None else matrix.grad)
+        return sum(losses) / len(losses)
+
+    if options.batch < count():
+        log.info("Some processes are idle in recovery steps. Set recover.batch to %d to use them all.", count())
     for step in track(range(run.resume(), options.steps), "Recovering"):
-        measure = partial(loss_on, int(order[step % len(order)]))
+        measure = partial(mean_loss, order[(step * options.batch + torch.arange(options.batch)) % len(order)].tolist())
         run.optimizer.step(step + 1, options.step_size * (1 - step / options.steps), measure(), measure)
         if step + 1 in checks:
             run.check(step + 1, _held_out_divergence(model, teacher, compute))

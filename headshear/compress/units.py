@@ -1,7 +1,7 @@
 """The units that compete for a budget: a projection to factor, or an MLP to narrow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from headshear.compress.moments import Metric, damped
 from headshear.compress.narrowing import rank_neurons, refit
 from headshear.core.anatomy import Layer
 from headshear.core.devices import solver_device
+from headshear.core.mapped import release, stored
 from headshear.core.weights import LayerChange, factored, narrowed, neuron_size
 
 # Shares of the mean and of the own diagonal, added to the input moment. MLPs have many inputs and overfit sooner.
@@ -48,13 +49,17 @@ class Unit:
     solve: Callable[[int], LayerChange]
 
 
+def site_of(index: int, name: str) -> str:
+    """Where a unit's moments are measured. Q and K read the same input."""
+    return f"{index}.{'qk' if name in ('q', 'k') else name}"
+
+
 def metric_for(layer: Layer, name: str, moments: dict[str, Tensor] | None) -> Metric:
     """The damped metric of a unit. Without moments, the plain Frobenius norm."""
     device = solver_device(layer.model.device)
     if moments is None:
-        width = layer.mlp_output.in_features if name == "mlp" else layer.shape(name)[1]
-        return Metric(torch.eye(width, dtype=torch.float64, device=device))
-    site = f"{layer.index}.{'qk' if name in ('q', 'k') else name}"
+        return Metric(torch.eye(layer.shape(name)[1], dtype=torch.float64, device=device))
+    site = site_of(layer.index, name)
     sinks = moments[f"{site}.sinks"].to(device, torch.float64)
     inputs = damped(moments[f"{site}.inputs"].to(device), *_INPUT_DAMPING["mlp" if name == "mlp" else "attention"])
     gradients = moments.get(f"{site}.gradients")
@@ -76,10 +81,12 @@ def make_unit(layer: Layer, name: str, moments: dict[str, Tensor] | None, saving
 
     else:
         spectrum = decompose(layer.weight(name).to(device), metric)
+        spectrum = replace(spectrum, up=stored(layer.model, spectrum.up), down=stored(layer.model, spectrum.down))
         errors = [float(spectrum.errors[rank]) for rank in savings]
 
         def solve(size: int) -> LayerChange:
             return factored(layer, name, spectrum.factors(size, restore_power=name == "qk"))
 
+    release()
     curve = Curve(torch.tensor([0, *savings.values()]), torch.tensor([0.0, *errors], dtype=torch.float64))
     return Unit(layer, name, list(savings), curve, solve)

@@ -120,8 +120,10 @@ class Layer:
         return None if bias is None else self.own_part(name, bias.detach(), 0)
 
     def shape(self, name: str) -> tuple[int, int]:
-        """[out, in] of a projection's dense form."""
+        """[out, in] of a projection's dense form, or of the MLP's output matrix."""
         widths, hidden = projection_widths(self.model.config), self.model.config.hidden_size
+        if name == "mlp":
+            return hidden, self.mlp_output.in_features
         if name == "o":
             return hidden, widths["q"]
         return widths["q"] + widths["k"] if name == "qk" else widths[name], hidden

@@ -2,36 +2,36 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from headshear.core.anatomy import Model
+from headshear.core.cache_folder import kind_folder
 from headshear.core.errors import first_line, warn
 from headshear.core.folders import staged_file
+from headshear.core.mapped import is_streamed, map_tensors, raw_bytes, release, stored_all
+from headshear.core.processes import agreed, writes_cache
 from headshear.core.progress import log
 
 # Config entries that change with saving and loading, but not what the model computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "transformers_version", "use_cache"}
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headshear"
-    return Path(os.environ.get("HEADSHEAR_CACHE") or default).expanduser()
+_HASHED_AT_ONCE = 2**27
 
 
 def tensor_digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
     digest = xxhash.xxh3_128()
     for name, tensor in tensors:
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        values = raw_bytes(tensor)
+        for start in range(0, len(values), _HASHED_AT_ONCE):
+            digest.update(values[start : start + _HASHED_AT_ONCE])
+            release()
     return digest.hexdigest()
 
 
@@ -47,25 +47,31 @@ def key_digest(key: Mapping[str, Any]) -> str:
 
 def cache_path(kind: str, key: Mapping[str, Any]) -> Path:
     """Where the entry or folder for `key` lives."""
-    return cache_root() / kind / key_digest(key)
+    return kind_folder(kind) / key_digest(key)
 
 
-def read_entry(path: Path) -> dict[str, Tensor] | None:
-    """The tensors stored at `path`, or None if there are none or they are damaged."""
-    if not path.exists():
-        return None
+def _read_checked(path: Path, mapped: bool) -> tuple[dict[str, Tensor], str] | None:
     try:
         with safe_open(path, "pt") as stored:
-            tensors = {name: stored.get_tensor(name) for name in sorted(stored.keys())}
-            if (stored.metadata() or {}).get("digest") == tensor_digest(tensors.items()):
-                return tensors
-    except (SafetensorError, OSError):
-        pass
+            tensors = map_tensors(path) if mapped else {name: stored.get_tensor(name) for name in sorted(stored.keys())}
+            if (digest := tensor_digest(tensors.items())) == (stored.metadata() or {}).get("digest"):
+                return tensors, digest
+    except (SafetensorError, OSError, RuntimeError):
+        if not path.exists():
+            return None
     warn(f"The cache entry {path.name} is damaged, so it is being rebuilt.")
     return None
 
 
+def read_entry(path: Path, mapped: bool = False) -> dict[str, Tensor] | None:
+    """The tensors stored at `path`. None if there are none, they are damaged, or another process lacks them."""
+    tensors, digest = _read_checked(path, mapped) or (None, None)
+    return tensors if agreed(digest) else None
+
+
 def write_entry(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    if not writes_cache():
+        return
     stored = {name: tensors[name].detach().cpu().contiguous() for name in sorted(tensors)}
     try:
         with staged_file(path) as temporary:
@@ -83,3 +89,22 @@ def cached(kind: str, key: Mapping[str, Any], measure: Callable[[], dict[str, Te
     else:
         log.info("Reusing cached %s.", kind)
     return tensors
+
+
+def cached_parts(
+    kind: str,
+    key: Mapping[str, Any],
+    parts: list[str],
+    measure: Callable[[list[str]], Iterable[tuple[str, dict[str, Tensor]]]],
+    model: Model,
+) -> dict[str, Tensor]:
+    """Tensors named PART.NAME. Each part is an entry of its own, so only the missing ones are measured."""
+    paths = {part: cache_path(kind, {**key, "part": part}) for part in parts}
+    found = {part: tensors for part in parts if (tensors := read_entry(paths[part], is_streamed(model)))}
+    if found:
+        log.info("Reusing cached %s (%d of %d parts).", kind, len(found), len(parts))
+    if missing := [part for part in parts if part not in found]:
+        for part, tensors in measure(missing):
+            write_entry(paths[part], tensors)
+            found[part] = stored_all(model, tensors)
+    return {f"{part}.{name}": values for part, tensors in found.items() for name, values in tensors.items()}

@@ -17,8 +17,10 @@ from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.configs import Origin, class_for, load_config, read_json_object
 from headshear.core.devices import pick_device
 from headshear.core.errors import InputError, RunError, first_line, suggest
+from headshear.core.mapped import is_streamed
 from headshear.core.runtime.families import family_of
 from headshear.core.runtime.modeling_headshear import require_whole
+from headshear.core.streaming import load_streamed, write_streamed
 
 LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -72,28 +74,39 @@ def load_tokenizer(origin: Origin, config: Any, trust_remote_code: bool = False)
     return tokenizer
 
 
-def load_model(origin: Origin, config: Any, device: str = "auto", dtype: str = "auto", device_map: Any = None) -> Model:
+def _load_resident(origin: Origin, config: Any, dtype: str, device_map: Any) -> Model:
+    model, info = class_for(config).from_pretrained(
+        origin.location,
+        revision=origin.revision,
+        config=config,
+        dtype=dtype,
+        device_map=device_map,
+        use_safetensors=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    # Stock checkpoints often carry obsolete tensors, which do no harm.
+    require_whole(origin.location, info | {"unexpected_keys": ()})
+    return model
+
+
+def load_model(
+    origin: Origin, config: Any, device: str = "auto", dtype: str = "auto", device_map: Any = None, stream: bool = False
+) -> Model:
+    """A streamed model keeps its checkpoint's dtype, and is for headshear's own measurements alone."""
     if dtype not in _DTYPES:
         raise InputError(f"dtype: {dtype!r} is unknown. {suggest(dtype, _DTYPES)}")
-    weight_files(origin)
+    files, target = weight_files(origin), pick_device(device)
     try:
-        model, info = class_for(config).from_pretrained(
-            origin.location,
-            revision=origin.revision,
-            config=config,
-            dtype=dtype,
-            device_map=device_map,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-        # Stock checkpoints often carry obsolete tensors, which do no harm.
-        require_whole(origin.location, info | {"unexpected_keys": ()})
+        if stream:
+            model = load_streamed(origin, config, files, target)
+        else:
+            model = _load_resident(origin, config, dtype, device_map)
     except (ValueError, OSError) as error:
         raise InputError(f"model: {first_line(error)}.") from None
     model.config._name_or_path = origin.location
     model.headshear_origin = origin
-    return model if device_map is not None else model.to(pick_device(device))
+    return model if stream or device_map is not None else model.to(target)
 
 
 def load(
@@ -136,7 +149,10 @@ def write_checkpoint(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     """Weights, config, tokenizer, any runtime code, and the original's licence files."""
     try:
         with _generation_config_as_it_came(model, folder):
-            model.save_pretrained(folder)
+            if is_streamed(model):
+                write_streamed(model, folder)
+            else:
+                model.save_pretrained(folder)
     except SafetensorError as error:
         raise RunError(f"The weights could not be written ({first_line(error)}). Check the free disk space.") from None
     tokenizer.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """A key-value cache that grows in place, and text that a model samples itself."""
 
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from transformers import DynamicCache, DynamicLayer
 
 from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.devices import generating, pick_dtype
-from headshear.core.errors import InputError
+from headshear.core.errors import InputError, warn
 from headshear.core.logits import require_finite, sample_rows
+from headshear.core.mapped import is_streamed
 from headshear.core.options import Compute
+from headshear.core.processes import gathered, own
 from headshear.core.progress import track
 from headshear.core.runtime.families import projection_widths
 
@@ -70,12 +73,18 @@ def sample_windows(model: Model, tokenizer: Tokenizer, count: int, length: int, 
     batch = max(1, min(128, _CACHE_BYTES // (steps * cache_bytes_per_token(model.config, dtype))))
     noise = torch.rand(rows, steps, generator=torch.Generator().manual_seed(compute.seed))
     tokens = torch.full((rows, steps + 1), start, device=model.device)
-    schedule = [(slice(first, first + batch), step) for first in range(0, rows, batch) for step in range(steps)]
+    parts = [slice(first, first + batch) for first in own(range(0, rows, batch))]
+    if is_streamed(model):
+        warn(
+            f"Sampling calibration text reads the whole streamed model {len(parts) * steps:,} times, which is slow. "
+            "To avoid it, name a calibration text and set calibration.sampled to 0."
+        )
     with generating(model, dtype):
-        for part, step in track(schedule, "Sampling calibration text"):
+        for part, step in track(list(itertools.product(parts, range(steps))), "Sampling calibration text"):
             if step == 0:
                 cache = reserved_cache(model, steps)
             probabilities = forward_with_cache(model, cache, input_ids=tokens[part, step, None]).softmax(-1)
             require_finite(probabilities[:, 0], "The model's logits", dtype)
             tokens[part, step + 1] = sample_rows(probabilities, noise[part, step, None])[:, 0]
-    return tokens[:, 1:].reshape(count, -1)[:, :length].cpu().contiguous()
+    sampled = torch.cat(gathered([tokens[part, 1:].to("cpu", copy=True) for part in parts]))
+    return sampled.reshape(count, -1)[:, :length].contiguous()

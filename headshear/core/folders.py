@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from headshear.core.errors import InputError
+from headshear.core.processes import writes_output
 
 # A folder without one of these is not ours to replace.
 _OUTPUT_MARKS = ("results.json", "config.json")
@@ -19,6 +20,8 @@ _OUTPUT_MARKS = ("results.json", "config.json")
 
 def check_output(folder: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
     """Refuse, before any work, an output that would harm an input or someone's files."""
+    if not writes_output():
+        return
     target = folder.resolve()
     for kept in (Path.cwd(), *(Path(name) for name in inputs if os.path.exists(name))):
         if kept.resolve().is_relative_to(target):
@@ -42,7 +45,14 @@ def work_folder(folder: Path) -> Path:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """An empty folder to fill, which becomes `folder` if the block ends well and vanishes otherwise."""
+    """An empty folder to fill, which becomes `folder` if the block ends well and vanishes otherwise.
+
+    Of several processes only the first keeps what it writes.
+    """
+    if not writes_output():
+        with tempfile.TemporaryDirectory(prefix="headshear-") as discarded:
+            yield Path(discarded)
+        return
     target, work = folder.resolve(), work_folder(folder)
     new, old = work / "new", work / "old"
     work.mkdir(parents=True, exist_ok=True)

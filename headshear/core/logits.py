@@ -6,26 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headshear.core.anatomy import Model
+from headshear.core.anatomy import Model, layers_of
 from headshear.core.devices import batches, computing, dtype_name, mixed_precision, pick_dtype
 from headshear.core.errors import RunError
+from headshear.core.mapped import is_streamed, release
 from headshear.core.options import Compute
+from headshear.core.processes import gathered, own, shared_map
 from headshear.core.progress import track
+from headshear.core.walker import LayerWalker, embed, final_hidden
 
 # Logits held at once. On a CPU their float32 copy stays under the size from which malloc maps fresh pages.
 _CPU_LOGITS = 2**22
 _ACCELERATOR_LOGITS = 2**27
 _TILE_ROWS, _CPU_TILE_TOKENS = 1024, 1024
+# A streamed head is read again for each chunk of rows, so its chunks are larger.
+_STREAMED_ROWS = 128
 _SAMPLING_BLOCK = 128
-
-
-def embed(model: Model, token_ids: Tensor) -> Tensor:
-    return model.get_input_embeddings()(token_ids).float()
-
-
-def final_hidden(model: Model, embeddings: Tensor) -> Tensor:
-    """What the output head receives [batch, tokens, hidden]."""
-    return model.base_model(inputs_embeds=embeddings, use_cache=False).last_hidden_state
 
 
 @dataclass(frozen=True)
@@ -34,21 +30,37 @@ class Head:
 
     weight: Tensor
     softcap: float | None
+    # For a weight that stays in its file: the precision that each tile of it is cast to when it is used.
+    streamed_as: torch.dtype | None = None
 
     @classmethod
     def of(cls, model: Any) -> "Head":
-        """Call inside `computing`, so that the weight is in the precision of the run."""
-        return cls(
-            model.get_output_embeddings().weight.detach(), getattr(model.config, "final_logit_softcapping", None)
-        )
+        """Call inside `computing`, so that the head is in the precision of the run."""
+        output = model.get_output_embeddings()
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+        softcap = getattr(model.config, "final_logit_softcapping", None)
+        return cls(output.weight.detach(), softcap, dtype if is_streamed(output) else None)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.streamed_as or self.weight.dtype
 
     def chunks(self, rows: int) -> list[slice]:
-        size = max(32, (_CPU_LOGITS if self.weight.device.type == "cpu" else _ACCELERATOR_LOGITS) // len(self.weight))
+        size = (_CPU_LOGITS if self.weight.device.type == "cpu" else _ACCELERATOR_LOGITS) // len(self.weight)
+        size = max(size, _STREAMED_ROWS if self.streamed_as else 32)
         return [slice(start, start + size) for start in range(0, rows, size)]
 
+    def _product(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        if self.streamed_as is None:
+            return torch.nn.functional.linear(hidden, weight).float()
+        logits = hidden.new_empty(*hidden.shape[:-1], len(weight), dtype=torch.float32)
+        for tile, part in zip(weight.split(_CPU_TILE_TOKENS), logits.split(_CPU_TILE_TOKENS, -1), strict=True):
+            part.copy_(torch.nn.functional.linear(hidden, tile.to(self.dtype)))
+            release()
+        return logits
+
     def logits(self, hidden: Tensor, tokens: slice = slice(None)) -> Tensor:
-        weight = self.weight[tokens]
-        logits = torch.nn.functional.linear(hidden.to(weight.device, weight.dtype), weight).float()
+        logits = self._product(hidden.to(self.weight.device, self.dtype), self.weight[tokens])
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
     def log_probabilities(self, hidden: Tensor) -> Tensor:
@@ -78,12 +90,18 @@ def predict(
     """Run windows [windows, tokens] through the model. `targets` keeps only that many of the last predictions."""
     dtype = pick_dtype(model, compute)
     first = 0 if targets is None else windows.shape[1] - 1 - targets
+    own_batches = own(batches(windows, model, compute))
+    if is_streamed(model):
+        walker = LayerWalker(model, windows.shape[1], dtype)
+        states = walker.first_inputs(own_batches)
+        for layer in track(layers_of(model), phase):
+            states = walker.advance(layer, states)
+        finals = (walker.normed(batch) for batch in states)
+    else:
+        finals = (final_hidden(model, embed(model, batch)) for batch in track(own_batches, phase))
     with computing(model, dtype):
-        hidden = [
-            final_hidden(model, embed(model, batch))[:, first:-1].to("cpu", dtype)
-            for batch in track(batches(windows, model, compute), phase)
-        ]
-        return Predictions(windows, torch.cat(hidden), Head.of(model))
+        hidden = [final[:, first:-1].to("cpu", dtype, copy=True) for final in finals]
+        return Predictions(windows, torch.cat(gathered(hidden)), Head.of(model))
 
 
 def _normalised(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,13 +141,16 @@ def score(predictions: Predictions, reference: Predictions | None = None) -> tup
     head, (count, targets, _) = predictions.head, predictions.hidden.shape
     hidden, device = predictions.hidden.flatten(0, 1), head.weight.device
     labels = predictions.windows[:, -targets:].flatten().to(device)
-    losses, divergences = torch.empty(len(hidden)), torch.empty(len(hidden))
-    with mixed_precision(device, head.weight.dtype):
-        for start in track(range(0, len(hidden), _TILE_ROWS), "Computing the loss"):
-            rows = slice(start, start + _TILE_ROWS)
-            other = None if reference is None else (reference.head, reference.hidden.flatten(0, 1)[rows])
-            losses[rows], divergences[rows] = _score_rows(head, hidden[rows].to(device), labels[rows], other)
-    require_finite(losses + divergences, "The model's logits", head.weight.dtype)
+
+    def score_tile(start: int) -> Tensor:
+        rows = slice(start, start + _TILE_ROWS)
+        other = None if reference is None else (reference.head, reference.hidden.flatten(0, 1)[rows])
+        return torch.stack(_score_rows(head, hidden[rows].to(device), labels[rows], other)).cpu()
+
+    with mixed_precision(device, head.dtype):
+        tiles = shared_map(score_tile, range(0, len(hidden), _TILE_ROWS), "Computing the loss")
+    losses, divergences = torch.cat(tiles, 1)
+    require_finite(losses + divergences, "The model's logits", head.dtype)
     return losses.view(count, targets), None if reference is None else divergences.view(count, targets)
 
 

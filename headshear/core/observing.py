@@ -13,11 +13,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from headshear.core.anatomy import Layer, Model, layers_of
 from headshear.core.errors import InputError
-from headshear.core.logits import embed
 from headshear.core.runtime.attention import IMPLEMENTATION, rules_of, with_gains
 from headshear.core.runtime.layers import layer_type
 from headshear.core.runtime.rotary import PerHeadTable, rotary_state
 from headshear.core.runtime.top_n import Rule, control_ranks, largest, score_tiles
+from headshear.core.walker import embed
 
 _OBSERVED = "headshear_observed"
 # The implementations whose masks `score_tiles` can read.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from headshear.core.anatomy import Layer, Model, layer_settings
 from headshear.core.errors import InputError, RunError
+from headshear.core.mapped import is_streamed, spill_weights
 from headshear.core.runtime.attention import IMPLEMENTATION, needs_own_attention
 from headshear.core.runtime.families import family_of, head_dim, stock_type
 from headshear.core.runtime.layers import reshape_layer
@@ -117,6 +118,8 @@ def _install(model: Any, plan: Plan) -> None:
             _assign(layer, name, values, device)
         assert not any(tensor.is_meta for tensor in layer.state_dict().values()), "the plan lacks a weight"
         layer.train(layer.training)
+        if is_streamed(layer):
+            spill_weights(layer)
         settings[index] = _merged(settings[index], changes)
     if plan.rope_parameters is not None:
         model.config.rope_parameters = copy.deepcopy(plan.rope_parameters)

@@ -9,11 +9,21 @@ from torch import Tensor, nn
 
 from headshear.core.anatomy import Layer, Model, layers_of
 from headshear.core.devices import computing
-from headshear.core.logits import embed, final_hidden
+from headshear.core.mapped import stored
 from headshear.core.runtime.families import family_of
 
-_BATCH_TOKENS = 1024
 Listener = Callable[[Tensor, Tensor], None]
+# What a layer receives or returns, as batches [windows, tokens, hidden] in float32.
+States = list[Tensor]
+
+
+def embed(model: Model, token_ids: Tensor) -> Tensor:
+    return model.get_input_embeddings()(token_ids).float()
+
+
+def final_hidden(model: Model, embeddings: Tensor) -> Tensor:
+    """What the output head receives [batch, tokens, hidden]."""
+    return model.base_model(inputs_embeds=embeddings, use_cache=False).last_hidden_state
 
 
 @contextmanager
@@ -25,38 +35,54 @@ def listening(listeners: Iterable[tuple[nn.Module, Listener]]) -> Iterator[None]
         yield
 
 
+@contextmanager
+def _skipped(layer: nn.Module, keywords: list[dict[str, Any]]) -> Iterator[None]:
+    """The layer only notes the keywords that it is given."""
+
+    def note(states: Tensor, **given: Any) -> Tensor:
+        keywords.append(given)
+        return states
+
+    # accelerate's device maps also replace `forward` on the instance.
+    earlier = {name: value for name, value in vars(layer).items() if name == "forward"}
+    vars(layer)["forward"] = note
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+        vars(layer).update(earlier)
+
+
 class LayerWalker:
-    """Calls single layers on windows of one length, with the masks and RoPE tables that the model would pass."""
+    """Calls single layers on windows of one length, with the masks and RoPE tables that the model would pass.
 
-    def __init__(self, model: Model, window: Tensor, dtype: torch.dtype) -> None:
+    A streamed model's layers are thus read once for all windows, and its states wait on disk.
+    """
+
+    def __init__(self, model: Model, length: int, dtype: torch.dtype) -> None:
         self.model, self.dtype = model, dtype
-        self.keywords: list[dict[str, Any]] = []
-        with ExitStack() as stack, computing(model, dtype), torch.no_grad():
+        self.norm = getattr(model.base_model, family_of(model.config).final_norm)
+        self._keywords: list[dict[str, Any]] = []
+        with ExitStack() as stack, computing(self.norm, dtype), torch.no_grad():
             for layer in layers_of(model):
-                remember = layer.module.register_forward_pre_hook(
-                    lambda _, args, kwargs: self.keywords.append(kwargs), with_kwargs=True
-                )
-                stack.enter_context(remember)
-            final_hidden(model, embed(model, window[None].to(model.device)))
+                stack.enter_context(_skipped(layer.module, self._keywords))
+            final_hidden(model, torch.zeros(1, length, model.config.hidden_size, device=model.device))
 
     @torch.no_grad()
-    def first_inputs(self, windows: Tensor) -> Tensor:
-        """What the first layer receives [windows, tokens, hidden]."""
-        return embed(self.model, windows.to(self.model.device))
+    def first_inputs(self, batches: Iterable[Tensor]) -> States:
+        with computing(self.model.get_input_embeddings(), self.dtype):
+            return [stored(self.model, embed(self.model, batch.to(self.model.device))) for batch in batches]
+
+    def call(self, layer: Layer, batch: Tensor) -> Tensor:
+        """The layer's output. Call it inside `computing`."""
+        return layer.module(batch.to(self.model.device), **self._keywords[layer.index]).to(self.model.device)
 
     @torch.no_grad()
-    def advance(self, layer: Layer, states: Tensor) -> None:
-        """Replace the layer's inputs [windows, tokens, hidden] with its outputs."""
+    def advance(self, layer: Layer, states: States) -> States:
         with computing(layer.module, self.dtype):
-            for batch in states.split(max(1, _BATCH_TOKENS // states.shape[1])):
-                batch.copy_(layer.module(batch, **self.keywords[layer.index]))
+            return [stored(self.model, self.call(layer, batch)) for batch in states]
 
-    @torch.no_grad()
-    def finish(self, first: int, inputs: Tensor) -> Tensor:
-        """What the output head receives if layer `first` receives `inputs`."""
-        states = inputs.clone()
-        for layer in layers_of(self.model)[first:]:
-            self.advance(layer, states)
-        norm = getattr(self.model.base_model, family_of(self.model.config).final_norm)
-        with computing(norm, self.dtype):
-            return norm(states)
+    def normed(self, batch: Tensor) -> Tensor:
+        """What the output head receives, given the last layer's output."""
+        with computing(self.norm, self.dtype):
+            return self.norm(batch.to(self.model.device))

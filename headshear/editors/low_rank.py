@@ -164,7 +164,7 @@ class LowRank(Edit):
         if windows is not None:
             narrows = any(name == "mlp" for _, name in units)
             windows = calibrator.widened(model, windows, by_default=narrows and self.method == "fisher")
-            widest = max(Layer(model, index).weight(name).shape[1] for index, name in units)
+            widest = max(Layer(model, index).shape(name)[1] for index, name in units)
             if windows.numel() < 4 * widest:
                 warn(
                     f"{windows.numel():,} calibration tokens are too few to measure inputs {widest:,} wide. "

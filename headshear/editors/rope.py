@@ -10,6 +10,7 @@ from torch import Tensor
 from headshear.compress.calibration import Calibrator
 from headshear.core.anatomy import Layer, Model
 from headshear.core.errors import InputError, suggest
+from headshear.core.mapped import stored_all
 from headshear.core.plans import Plan
 from headshear.core.rope import BANDS, band_pairs, frequencies, spread_pairs, stock_rope_parameters
 from headshear.core.runtime.families import key_value_heads
@@ -46,7 +47,8 @@ def rope_plan(model: Model, angles: dict[int, Tensor], gains: dict[int, Tensor])
             plan.add(index, {"angles": _stacked(Layer(model, index), "angles", table)}, {})
     for index, table in gains.items():
         weights = folded_gains(Layer(model, index), table.float())
-        plan.add(index, {} if weights else {"gains": _stacked(Layer(model, index), "gains", table)}, weights or {})
+        settings = {} if weights else {"gains": _stacked(Layer(model, index), "gains", table)}
+        plan.add(index, settings, stored_all(model, weights or {}))
     return plan
 
 

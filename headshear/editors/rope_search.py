@@ -14,13 +14,14 @@ from headshear.core.anatomy import Layer, Model, layers_of
 from headshear.core.cache import cached
 from headshear.core.devices import computing, pick_dtype
 from headshear.core.errors import InputError
-from headshear.core.logits import Head, embed, final_hidden, require_finite
+from headshear.core.logits import Head, require_finite
 from headshear.core.options import Compute, Count
 from headshear.core.plans import Plan, installed
 from headshear.core.rope import frequencies
 from headshear.core.runtime.families import key_value_heads
 from headshear.core.runtime.layers import layer_type
 from headshear.core.text.sources import SELF
+from headshear.core.walker import embed, final_hidden
 from headshear.editors.base import Edit
 from headshear.editors.rope import rope_plan
 

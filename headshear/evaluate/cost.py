@@ -48,6 +48,9 @@ def _sizes(origin: Origin) -> dict[str, int]:
 class Cost(Task):
     """Parameters, bytes, key-value cache, peak memory, and prefill and decoding speed at batch size 1."""
 
+    when_streamed = "refused"
+    shares_work = False
+
     task: Literal["cost"] = "cost"
     # Tokens in the prompt, and tokens decoded after it.
     seq_len: Count = 512

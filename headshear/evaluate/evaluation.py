@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headshear.core.errors import InputError
+from headshear.core.processes import alone, writes_output
 from headshear.evaluate.reports.blocks import Section
 from headshear.evaluate.task import Measurement, Subject, Task
 
@@ -29,10 +30,19 @@ class Evaluation:
         return [Section(task.task, m.blocks) for task, m in zip(self.tasks, self.measurements, strict=True) if m.blocks]
 
 
+def _measured(task: Task, subject: Subject, baseline: Measurement | None) -> Measurement:
+    if task.shares_work:
+        return task.measure(subject, baseline)
+    if not writes_output():
+        return Measurement([])
+    with alone():
+        return task.measure(subject, baseline)
+
+
 def evaluate(tasks: Sequence[Task], subject: Subject, baseline: Evaluation | None = None) -> Evaluation:
     measurements: list[Measurement] = []
     for index, task in enumerate(tasks):
-        measurement = task.measure(subject, baseline.measurements[index] if baseline else None)
+        measurement = _measured(task, subject, baseline.measurements[index] if baseline else None)
         taken = {score.name for earlier in measurements for score in earlier.scores}
         if repeated := [score.name for score in measurement.scores if score.name in taken]:
             raise InputError(f"evaluate: two tasks both report {repeated[0]!r}. Drop one, or rename its text file.")

@@ -7,6 +7,7 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 from unittest.mock import patch
 
@@ -26,6 +27,7 @@ from headshear.evaluate.longbench.task import Names
 from headshear.evaluate.task import Measurement, Subject, Task
 
 # lm-eval's own seed of few-shot examples, so that seed 0 gives the figures of its command line.
+_LARGEST_TASK_FILE = 2**20
 _LM_EVAL_SEED = 1234
 _REQUESTS_PER_STEP = 256
 
@@ -98,6 +100,8 @@ class LmEval(Task):
     """lm-eval's tasks, groups and tags by name. Figures keep lm-eval's own scale."""
 
     path_options: ClassVar[tuple[str, ...]] = ("include_path",)
+    when_streamed = "slow"
+    shares_work = False
 
     task: Literal["lm-eval"] = "lm-eval"
     tasks: Names
@@ -111,6 +115,13 @@ class LmEval(Task):
     add_bos_token: bool | None = None
     # Tasks such as humaneval run the code that the model writes.
     confirm_run_unsafe_code: bool = False
+
+    def local_code(self) -> Path | None:
+        """lm-eval imports Python files for a `!function` tag."""
+        files = sorted(Path(self.include_path).rglob("*")) if self.include_path else []
+        # Task files may include others of any name, so every small file counts.
+        small = (file for file in files if file.is_file() and file.stat().st_size < _LARGEST_TASK_FILE)
+        return next((file for file in small if b"!function" in file.read_bytes()), None)
 
     def index(self, other_names: Iterable[str] = ()) -> Any:
         """lm-eval's index, checked to hold every task. A misspelt one may have meant one of `other_names`."""

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -50,6 +50,14 @@ class Task(Options):
     task: str
     # Options that may hold a local path. They are resolved from a recipe's folder, and recorded by name alone.
     path_options: ClassVar[tuple[str, ...]] = ()
+    # "slow" if it runs the whole model batch by batch or token by token, and "refused" if it loads all of it.
+    when_streamed: ClassVar[Literal["fine", "slow", "refused"]] = "fine"
+    # Of several processes, the first alone runs a task that cannot share its work.
+    shares_work: ClassVar[bool] = True
+
+    def local_code(self) -> Path | None:
+        """A file named by the options that would run code, which takes the user's consent."""
+        return None
 
     def check(self, model: Model, tokenizer: Tokenizer | None) -> None:
         """Refuse bad options and missing data before any long work. `model` may be a skeleton."""

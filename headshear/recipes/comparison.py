@@ -11,6 +11,7 @@ from headshear.evaluate.evaluation import evaluate
 from headshear.evaluate.reports.blocks import Report, Section, Text
 from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_highlights, score_table
 from headshear.evaluate.task import Task
+from headshear.recipes.fitting import fitted_to_measure
 from headshear.recipes.job import Checkpoint, Job
 from headshear.recipes.outcome import Outcome, model_record, optional_output
 from headshear.recipes.savings import savings_record
@@ -47,6 +48,8 @@ def evaluate_checkpoint(
         sections.append(Section("Dry run", [Text(f"Dry run: the request is valid, and nothing was run. {subtitle}")]))
         return Outcome(command, values | {"dry_run": True}, Report(title, subtitle, sections))
 
+    larger = max(filter(None, (checkpoint, original)), key=lambda either: tensor_bytes(either.skeleton()))
+    job = fitted_to_measure(job, larger, compute, tasks)
     with optional_output(job.output) as folder:
         earlier = None
         if original is not None:

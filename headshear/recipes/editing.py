@@ -7,8 +7,9 @@ from typing import Any
 from headshear.compress.calibration import Calibrator
 from headshear.compress.recovery import Teacher, recovery_plan
 from headshear.core.anatomy import Model, part_sizes, require_supported, tensor_bytes
-from headshear.core.errors import InputError
+from headshear.core.errors import InputError, RunError
 from headshear.core.plans import install, require_resident, snapshot
+from headshear.core.processes import agreed
 from headshear.editors import Edit
 from headshear.recipes.schema import Recipe
 
@@ -50,6 +51,8 @@ def _apply_edits(model: Model, edits: Sequence[Edit], calibrator: Calibrator) ->
         # Again, since earlier edits have changed the shapes.
         check_edit(model, edit, index)
         plan = edit._plan(model, calibrator)
+        if not agreed(plan.settings):
+            raise RunError("The processes came to different plans, as unlike hardware may. Use one kind of it.")
         install(model, plan)
         findings.append({"type": edit.type, **plan.findings})
     return findings

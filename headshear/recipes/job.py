@@ -9,10 +9,14 @@ from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.checkpoints import load_model, load_tokenizer
 from headshear.core.configs import Origin, load_config, skeleton
 from headshear.core.devices import dtype_name, pick_device, pick_dtype
+from headshear.core.errors import InputError, suggest
 from headshear.core.folders import check_output
 from headshear.core.options import Compute
+from headshear.core.processes import count
 from headshear.core.progress import log
 from headshear.evaluate.task import Subject, Task
+
+_DEVICE_MAPS = ("auto", "balanced", "sequential")
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,17 @@ class Job:
     batch_size: int | None = None
     trust_remote_code: bool = False
     dry_run: bool = False
+    # None until recipes/fitting.py has decided.
+    stream: bool | None = None
+    device_map: str | None = None
 
     def check(self, *inputs: str) -> None:
         """Refuse a device that is absent, or an output that would replace one of `inputs` or someone's files."""
         pick_device(self.device)
+        if self.device_map not in (None, *_DEVICE_MAPS):
+            raise InputError(f"device_map: {self.device_map!r} is unknown. {suggest(self.device_map, _DEVICE_MAPS)}")
+        if self.device_map and (self.stream or self.device != "auto" or count() > 1):
+            raise InputError("device_map places the model itself. Drop --stream and --device, and use one process.")
         if self.output is not None:
             check_output(self.output, self.overwrite, inputs)
 
@@ -54,9 +65,14 @@ class Checkpoint:
         """A dry run checks without the tokenizer, since a config alone may be at hand."""
         model, tokenizer = self.skeleton(), None if job.dry_run else self.tokenizer(job)
         for task in tasks:
+            if not job.trust_remote_code and (file := task.local_code()):
+                raise InputError(f"{task.task}: {file} runs Python code. Read it, then pass --trust-remote-code.")
             task.check(model, tokenizer)
 
     def load(self, job: Job, compute: Compute, output: Path | None = None) -> Subject:
-        tokenizer, model = self.tokenizer(job), load_model(self.origin, self.config, job.device)
+        tokenizer = self.tokenizer(job)
+        model = load_model(self.origin, self.config, job.device, device_map=job.device_map, stream=bool(job.stream))
+        if job.device_map and any(parameter.is_meta for parameter in model.parameters()):
+            raise InputError("device_map: the model does not fit on these devices. Use --stream instead.")
         log.info("Running on %s, with matrix products in %s.", model.device, dtype_name(pick_dtype(model, compute)))
         return Subject(model, tokenizer, compute, output, self.origin)

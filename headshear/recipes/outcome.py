@@ -25,6 +25,11 @@ class Outcome:
     values: dict[str, Any]
     report: Report
 
+    @classmethod
+    def nothing(cls, command: str) -> "Outcome":
+        """What a process has to show when another one writes the results."""
+        return cls(command, {}, Report("", "", []))
+
     @property
     def results(self) -> dict[str, Any]:
         """The content of results.json and of `--json`."""

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ from headshear.compress.calibration import Calibrator
 from headshear.core.checkpoints import write_checkpoint
 from headshear.core.errors import InputError, warn
 from headshear.core.folders import staged
+from headshear.core.plans import snapshot
+from headshear.core.processes import writes_output
 from headshear.core.progress import log
 from headshear.core.text.sources import NAMES
 from headshear.core.text.windows import overlap
 from headshear.evaluate.evaluation import Evaluation, evaluate
+from headshear.evaluate.task import Subject
 from headshear.recipes.editing import apply_recipe, check_recipe
+from headshear.recipes.fitting import fitted
 from headshear.recipes.forecast import forecast
 from headshear.recipes.job import Checkpoint, Job
 from headshear.recipes.model_folder import edit_record, write_records
@@ -60,21 +64,35 @@ def overlap_warnings(evaluation: Evaluation, calibration: list[Tensor]) -> list[
     return messages
 
 
-def _edit_and_write(
-    recipe: Recipe, checkpoint: Checkpoint, job: Job, folder: Path
-) -> tuple[dict[str, Any], Evaluation, list[Tensor]]:
-    """The record of the edit, the original's measurements, and the calibration windows."""
+@dataclass(frozen=True)
+class _Edited:
+    """What is left of the edit once the original has been freed."""
+
+    record: dict[str, Any]
+    baseline: Evaluation
+    calibration: list[Tensor]
+    # For a process that writes no checkpoint, and may not even see it: the edited model that it holds.
+    subject: Subject | None
+
+
+def _edit_and_write(recipe: Recipe, checkpoint: Checkpoint, job: Job, folder: Path) -> _Edited:
     original = checkpoint.load(job, recipe.compute(job.batch_size), folder / "baseline")
     calibrator = Calibrator(recipe.calibration, original.tokenizer, original.compute)
     undo = apply_recipe(original.model, recipe, calibrator)
-    calibration = calibrator.read_so_far()
+    calibration, record = calibrator.read_so_far(), {}
     del calibrator
-    write_checkpoint(original.model, original.tokenizer, folder)
-    record = edit_record(original.model, folder)
+    if writes_output():
+        write_checkpoint(original.model, original.tokenizer, folder)
+        record = edit_record(original.model, folder)
+    redo = None if writes_output() else snapshot(original.model)
     undo()
     if recipe.evaluate:
         log.info("Measuring the original.")
-    return record, evaluate(recipe.evaluate, original), calibration
+    baseline = evaluate(recipe.evaluate, original)
+    if redo is None:
+        return _Edited(record, baseline, calibration, None)
+    redo()
+    return _Edited(record, baseline, calibration, replace(original, output=folder, checkpoint=None))
 
 
 def run_recipe(recipe: Recipe, job: Job, command: str = "run") -> Outcome:
@@ -85,11 +103,15 @@ def run_recipe(recipe: Recipe, job: Job, command: str = "run") -> Outcome:
         return replace(forecast(recipe, checkpoint, job), command=command)
     if job.output is None:
         raise InputError("output: no folder was given. Add -o DIR, or --dry-run to see only a forecast.")
-    with staged(job.output) as folder:
-        record, baseline, calibration = _edit_and_write(recipe, checkpoint, job, folder)
+    output, job = job.output, fitted(job, checkpoint, recipe, saves=True)
+    with staged(output) as folder:
+        edited = _edit_and_write(recipe, checkpoint, job, folder)
         # Frees the original before its edited copy is loaded.
         gc.collect()
         log.info("Reloading the saved checkpoint.")
-        reloaded = Checkpoint.find(str(folder)).load(job, recipe.compute(job.batch_size), folder)
-        evaluation = evaluate(recipe.evaluate, reloaded, baseline)
-        return write_records(folder, command, record, evaluation, overlap_warnings(evaluation, calibration))
+        reloaded = edited.subject or Checkpoint.find(str(folder)).load(job, recipe.compute(job.batch_size), folder)
+        evaluation = evaluate(recipe.evaluate, reloaded, edited.baseline)
+        if not writes_output():
+            return Outcome.nothing(command)
+        warnings = overlap_warnings(evaluation, edited.calibration)
+        return write_records(folder, command, edited.record, evaluation, warnings)

@@ -12,12 +12,14 @@ from headshear.compress.calibration import Calibrator
 from headshear.core.anatomy import layer_settings
 from headshear.core.errors import InputError
 from headshear.core.folders import staged, to_json
+from headshear.core.processes import writes_output
 from headshear.core.progress import log
 from headshear.evaluate.evaluation import Evaluation, evaluate
 from headshear.evaluate.reports.markdown import to_markdown
 from headshear.evaluate.reports.spreadsheet import table_to_csv
 from headshear.evaluate.task import Subject
 from headshear.recipes.editing import apply_recipe, history_of
+from headshear.recipes.fitting import choose, fitted, require_streamable
 from headshear.recipes.job import Job
 from headshear.recipes.outcome import Outcome, model_record
 from headshear.recipes.run import overlap_warnings
@@ -140,6 +142,18 @@ def _description(values: dict[str, Any], groups: list[Group], job: Job) -> dict[
     return {"recipe": inputs.hidden(recipe), "inputs": inputs.variables, "trials": trials}
 
 
+def _fitted_to_all(job: Job, groups: list[Group]) -> Job:
+    """One way to run, which the most demanding trial decides."""
+    trials = [(group.checkpoint, trial.recipe) for group in groups for trial in group.trials]
+    skeletons = {group.checkpoint.origin: group.checkpoint.skeleton() for group in groups}
+    resident = replace(job, stream=False)
+    checkpoint, recipe = max(trials, key=lambda t: choose(skeletons[t[0].origin], t[1], resident).peak)
+    job = fitted(job, checkpoint, recipe)
+    for _, other in trials:
+        require_streamable(other, job)
+    return job
+
+
 def run_sweep(values: dict[str, Any], job: Job, fixed: Collection[str] = ()) -> Outcome:
     """Run each trial of a recipe's plain data. `fixed` holds the keys that the command line has set."""
     if job.output is None and not job.dry_run:
@@ -150,9 +164,11 @@ def run_sweep(values: dict[str, Any], job: Job, fixed: Collection[str] = ()) -> 
         return Outcome("sweep", {"dry_run": True, **results}, dry_run_report(results))
 
     with staged(job.output) as folder:
-        runner = _Runner(job, folder)
+        runner = _Runner(_fitted_to_all(job, groups), folder)
         for group in sorted(groups, key=lambda group: repr(group.checkpoint.origin)):
             runner.run(group)
+        if not writes_output():
+            return Outcome.nothing("sweep")
         results["trials"] = [trial | runner.rows[trial["trial"]] for trial in results["trials"]]
         results["pareto"] = pareto_fronts(results["trials"])
         report = sweep_report(results)

@@ -13,7 +13,8 @@ import headshear
 from headshear.core.cache import cache_path, key_digest
 from headshear.core.devices import dtype_name, pick_device, pick_dtype
 from headshear.core.errors import first_line, warn
-from headshear.core.folders import write_json
+from headshear.core.folders import staged_file, write_json
+from headshear.core.processes import gathered, writes_output
 from headshear.recipes.job import Job
 from headshear.recipes.sweep_commands import local_paths
 from headshear.recipes.sweep_grid import Group, Trial
@@ -62,6 +63,11 @@ class RowStore:
 
     def read(self, trial: Trial, output: Path) -> Row | None:
         """The trial's row, with its files copied to `output`. None if it has to be run."""
+        # The first process alone keeps rows, and the others need only know which.
+        row = self._read(trial, output) if writes_output() else {}
+        return row if all(gathered([row is not None])) else None
+
+    def _read(self, trial: Trial, output: Path) -> Row | None:
         folder = self._folders[trial.number]
         if not (folder / "row.json").exists():
             return None
@@ -77,12 +83,17 @@ class RowStore:
         return None
 
     def write(self, trial: Trial, row: Row, output: Path) -> None:
+        if not writes_output():
+            return
         folder = self._folders[trial.number]
         try:
             shutil.rmtree(folder, ignore_errors=True)
-            if output.exists():
-                shutil.copytree(output, folder / "files")
-            # Last, since it marks the entry as whole.
-            write_json(folder / "row.json", {"row": row, "digest": key_digest(row), "has_files": output.exists()})
+            with staged_file(folder) as new:
+                write_json(new / "row.json", {"row": row, "digest": key_digest(row), "has_files": output.exists()})
+                if output.exists():
+                    shutil.copytree(output, new / "files")
         except OSError as error:
+            # Another run that shares the cache has just stored the same trial.
+            if (folder / "row.json").exists():
+                return
             warn(f"The cache could not be written ({first_line(error)}). Set HEADSHEAR_CACHE to a folder with room.")

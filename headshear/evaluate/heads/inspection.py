@@ -10,11 +10,12 @@ from torch import Tensor
 from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.devices import batches, computing, dtype_name, pick_dtype
 from headshear.core.errors import warn
-from headshear.core.logits import embed, final_hidden, require_finite
+from headshear.core.logits import require_finite
 from headshear.core.observing import AttentionView, observing
 from headshear.core.options import Count
 from headshear.core.progress import track
 from headshear.core.text.windows import with_bos
+from headshear.core.walker import embed, final_hidden
 from headshear.evaluate.heads.findings import Findings, Measure
 from headshear.evaluate.heads.frequencies import SPLIT_QUERY, Frequencies
 from headshear.evaluate.heads.geometry import Geometry

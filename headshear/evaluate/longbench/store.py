@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from filelock import FileLock
 
 from headshear.core.cache import cache_path, model_digest
 from headshear.core.devices import dtype_name, pick_dtype
 from headshear.core.errors import first_line, warn
+from headshear.core.processes import gathered
 from headshear.evaluate.task import Subject
 
 # Raise it when the same weights and prompt would give another row.
@@ -46,13 +48,21 @@ class PredictionFile:
         self.path = path
         self.records: dict[str, Record] = {}
         self._writable = True
+        # Other runs, and this run's other processes, may be adding to the same file.
+        self._lock = FileLock(path.parent.parent / ".lock")
         try:
-            self._load()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._lock:
+                self._load()
         except OSError as error:
             self._give_up(error)
+        self.merge()
+
+    def merge(self) -> None:
+        """Take in the rows that the other processes hold."""
+        self.records = {record["key"]: record for record in gathered(list(self.records.values()))}
 
     def _load(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         content = self.path.read_bytes() if self.path.exists() else b""
         for line in content.split(b"\n"):
             try:
@@ -71,7 +81,7 @@ class PredictionFile:
         self.records[record["key"]] = record
         if self._writable:
             try:
-                with self.path.open("ab") as stream:
+                with self._lock, self.path.open("ab") as stream:
                     stream.write(_line(record))
             except OSError as error:
                 self._give_up(error)

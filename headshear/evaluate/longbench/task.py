@@ -15,6 +15,7 @@ from headshear.core.devices import dtype_name, generating, pick_dtype
 from headshear.core.errors import InputError, warn
 from headshear.core.generation import Request, generate, stop_tokens
 from headshear.core.options import Count, Location
+from headshear.core.processes import dealt
 from headshear.core.progress import log, track
 from headshear.evaluate.longbench.catalogue import V1, WITHOUT_CHAT, E, Suite
 from headshear.evaluate.longbench.data import HUB_V1, DataFile, data_name, find_data
@@ -35,6 +36,7 @@ class LongContextTask(Task):
     """The options that every edition of LongBench has."""
 
     path_options: ClassVar[tuple[str, ...]] = ("longbench_data",)
+    when_streamed = "slow"
 
     # The first rows of each task.
     limit: Count | None = None
@@ -143,11 +145,14 @@ class LongBench(LongContextTask):
         files = {task: PredictionFile(folder / f"{task}.jsonl") for task in dict.fromkeys(item.task for item in items)}
         waiting = [item for item in items if item.record["key"] not in files[item.task].records]
         announce(folder, len(waiting), len(items))
+        waiting = list(dealt(waiting))
         with generating(model, pick_dtype(model, subject.compute)):
             answers = generate(model, [item.request for item in waiting], subject.compute.batch_size)
             for index, tokens in track(answers, f"Generating for {self.suite.title}", len(waiting)):
                 item = waiting[index]
                 files[item.task].add({"pred": tokenizer.decode(tokens, skip_special_tokens=True)} | item.record)
+        for file in files.values():
+            file.merge()
         return {
             task: [file.records[item.record["key"]] for item in items if item.task == task]
             for task, file in files.items()

@@ -8,6 +8,7 @@ from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.devices import generating, pick_dtype
 from headshear.core.errors import InputError
 from headshear.core.generation import continuation_log_probabilities
+from headshear.core.processes import dealt
 from headshear.core.progress import track
 from headshear.evaluate.longbench.choices import BY_LIKELIHOOD, SPLITS, choice_record, choice_table, marks
 from headshear.evaluate.longbench.data import HUB_V2, DataFile, data_name, find_data
@@ -75,11 +76,12 @@ class LongBenchV2(LongContextTask):
         waiting = [(prompt, record) for prompt, record in items if record["key"] not in file.records]
         announce(file.path.parent, len(waiting), len(items))
         with generating(model, pick_dtype(model, subject.compute)):
-            for prompt, record in track(waiting, "Answering LongBench v2"):
+            for prompt, record in track(dealt(waiting), "Answering LongBench v2"):
                 likelihoods = continuation_log_probabilities(model, prompt, letters)
                 letter = _LETTERS[likelihoods.index(max(likelihoods))]
                 found = {"pred": letter, "judge": letter == record["answer"], "log_probabilities": likelihoods}
                 file.add(found | {"method": "likelihood"} | record)
+        file.merge()
         return [file.records[record["key"]] for _, record in items]
 
     def measure(self, subject: Subject, baseline: Measurement | None = None) -> Measurement:

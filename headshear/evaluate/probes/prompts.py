@@ -99,17 +99,17 @@ class Spelling:
                 for hidden, tokens in zip(predictions.hidden, self.tokens, strict=False)
             ]
         )
-        require_finite(logits, "The model's logits", head.weight.dtype)
+        require_finite(logits, "The model's logits", head.dtype)
         return logits.double().softmax(-1)
 
     def among_all_tokens(self, predictions: Predictions, positions: slice = slice(None)) -> Tensor:
         """Each symbol's probability [sequences, positions, symbols] under the softmax over the whole vocabulary."""
         head = predictions.head
-        with mixed_precision(head.weight.device, head.weight.dtype):
+        with mixed_precision(head.weight.device, head.dtype):
             rows = [
                 torch.cat([head.log_probabilities(hidden[chunk])[:, tokens] for chunk in head.chunks(len(hidden))])
                 for hidden, tokens in zip(predictions.hidden[:, positions], self.tokens, strict=False)
             ]
         probabilities = torch.stack(rows).cpu().double().exp()
-        require_finite(probabilities, "The model's logits", head.weight.dtype)
+        require_finite(probabilities, "The model's logits", head.dtype)
         return probabilities

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from headshear.core.anatomy import Model
 from headshear.core.devices import computing, pick_dtype
-from headshear.core.logits import Head, embed, final_hidden, require_finite
+from headshear.core.logits import Head, require_finite
 from headshear.core.observing import AttentionView, observing
 from headshear.core.progress import track
 from headshear.core.text.windows import encode
+from headshear.core.walker import embed, final_hidden
 from headshear.evaluate.retrieval.measures import SUPPORT_MEASURES, answer_loss, support_measures
 from headshear.evaluate.retrieval.prompts import Prompt
 from headshear.evaluate.task import Subject

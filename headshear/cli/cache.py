@@ -1,0 +1,44 @@
+"""The cache commands."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from headshear.cli.shared import DisplayFlags, command
+from headshear.core.cache_folder import KINDS, Contents, cache_root
+
+app = typer.Typer(no_args_is_help=True, help="See or clear the cache of measurements. HEADSHEAR_CACHE moves it.")
+
+
+def _listing(contents: dict[str, Contents], heading: str, as_json: bool) -> str:
+    total = sum(held.size for held in contents.values())
+    if as_json:
+        kinds = {kind: {"entries": len(held.entries), "bytes": held.size} for kind, held in contents.items()}
+        return json.dumps({"folder": str(cache_root()), "bytes": total, "kinds": kinds}, indent=2) + "\n"
+    lines = [
+        f"{kind:12} {len(held.entries):6,} entries {held.size / 1e6:10,.1f} MB  {KINDS[kind]}\n"
+        for kind, held in contents.items()
+        if held.entries
+    ]
+    return f"{heading} {total / 1e6:,.1f} MB in {cache_root()}\n{''.join(lines)}"
+
+
+@app.command("list")
+@command
+def list_entries(flags: DisplayFlags) -> str:
+    """Show what the cache holds."""
+    return _listing({kind: Contents.of(kind) for kind in KINDS}, "The cache holds", flags.json)
+
+
+@app.command("clear")
+@command
+def clear(
+    flags: DisplayFlags,
+    kinds: Annotated[list[str] | None, typer.Argument(help=f"By default all of: {', '.join(KINDS)}.")] = None,
+) -> str:
+    """Delete cached measurements. Models, outputs and other people's files stay."""
+    contents = {kind: Contents.of(kind) for kind in kinds or KINDS}
+    for held in contents.values():
+        held.remove()
+    return _listing(contents, "Cleared", flags.json)
