@@ -49,9 +49,9 @@ def test_stock_classes_refuse_an_edited_model_after_a_plain_save(family, tmp_pat
 
 def test_a_missing_weight_is_an_error_and_not_a_random_one(saved):
     tensors = load_file(saved / "model.safetensors")
-    del tensors["model.layers.1.self_attn.qk_proj.up.weight"]
+    del tensors["model.layers.1.self_attn.q_proj.up.weight"]
     save_file(tensors, saved / "model.safetensors", {"format": "pt"})
-    with pytest.raises(hs.InputError, match=r"1 missing, starting with model\.layers\.1\.self_attn\.qk_proj\.up"):
+    with pytest.raises(hs.InputError, match=r"1 missing, starting with model\.layers\.1\.self_attn\.q_proj\.up"):
         hs.load(saved)
 
 
