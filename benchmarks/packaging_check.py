@@ -160,6 +160,7 @@ def check(clean: CleanEnvironment) -> tuple[dict[str, object], dict[str, bool]]:
     clean.headshear(
         *write_and_publish("old"),
         ["compress", "tiny", "-o", "small", *WINDOWS],
+        ["compress", "tiny", "-o", "streamed", "--stream", *WINDOWS],
         ["export", "small", "-o", "dense"],
         ["eval", "new", "--baseline", "tiny", *WINDOWS],
         ["inspect", "new", "-o", "heads", *WINDOWS],

@@ -1,5 +1,7 @@
 """Calibration, budgets and their caches on tiny models."""
 
+import gc
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -177,3 +179,23 @@ def test_the_quality_limit_holds_on_the_held_out_windows():
     assert (len(fitted), len(held)) == (42, 6)
     assert (model(held, labels=held).loss - tiny_model()(held, labels=held).loss).exp() <= 1.02
     assert model.num_parameters() < tiny_model().num_parameters()
+
+
+def test_calibrating_on_256_windows_holds_hardly_more_than_on_8():
+    def held_at_the_last_window(count):
+        model, calls, sizes = tiny_model(), [], []
+
+        def measure(*_):
+            calls.append(1)
+            if len(calls) == count:
+                gc.collect()
+                storages = [item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor]
+                sizes.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
+
+        model.model.norm.register_forward_hook(measure)
+        dict(measure_moments(model, ["0.qk", "1.mlp"], tokens(count, 64), Compute(batch_size=1), True))
+        return sizes[0]
+
+    per_token = (held_at_the_last_window(256) - held_at_the_last_window(8)) / (248 * 64)
+    # Its id, its noise and its weights stay. One hidden state would take 192 bytes.
+    assert 0 < per_token < 48

@@ -85,3 +85,5 @@ def test_linear_as_a_convolution_is_linear(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     inputs, weight, bias = torch.randn(3, 70, 9), torch.randn(5, 9), torch.randn(5)
     assert_close(fast_linear(inputs, weight, bias), functional.linear(inputs, weight, bias))
+    vocabulary = torch.randn(2**14, 9)
+    assert_close(fast_linear(inputs, vocabulary), functional.linear(inputs, vocabulary))

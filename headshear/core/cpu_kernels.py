@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 _QUERY_TILE = 128
 # Below this many rows the change of layout costs more than it saves.
 _FEWEST_ROWS = 128
+_FEW_ROWS, _VOCABULARY_ROWS = range(8, 257), 2**14
 
 
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -19,7 +20,11 @@ def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     plain = type(weight.data) is Tensor and weight.dtype == inputs.dtype == torch.float32
     # On one thread torch does not send such a convolution to oneDNN.
     reaches_onednn = inputs.device.type == "cpu" and torch.get_num_threads() > 1
-    if not (plain and reaches_onednn) or inputs.numel() < _FEWEST_ROWS * inputs.shape[-1]:
+    rows = inputs.numel() // inputs.shape[-1]
+    if plain and reaches_onednn and bias is None and rows in _FEW_ROWS and len(weight) >= _VOCABULARY_ROWS:
+        # oneDNN copies its kernel into its own layout on every call, so the few rows take that role.
+        return fast_linear(weight, inputs.reshape(rows, -1)).T.contiguous().view(*inputs.shape[:-1], -1)
+    if not (plain and reaches_onednn) or rows < _FEWEST_ROWS:
         return functional.linear(inputs, weight, bias)
     image = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
     outputs = functional.conv2d(image, weight[:, :, None, None], bias)
