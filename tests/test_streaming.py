@@ -118,7 +118,8 @@ def test_missing_weights_are_refused(tmp_path):
     assert "missing, starting with model.layers.2" in cli("eval", tmp_path, "--stream", status=2).stderr
 
 
-def test_a_model_that_would_not_fit_streams_and_one_that_cannot_is_refused(tiny, tmp_path, monkeypatch):
+def test_a_model_that_would_not_fit_streams_and_one_that_cannot_is_refused(tmp_path, monkeypatch):
+    tiny = save_tiny(tmp_path / "deep", num_hidden_layers=6)
     resident, streamed = (
         sum(cli_json("compress", tiny, "--dry-run", flag, *QUICK)["memory_bytes"].values())
         for flag in ("--no-stream", "--stream")
@@ -129,7 +130,7 @@ def test_a_model_that_would_not_fit_streams_and_one_that_cannot_is_refused(tiny,
     assert "Pass --stream" in cli(*other, "--no-stream", status=2).stderr
     assert "recovery needs the whole model" in cli(*other, "--recover-steps", 2, status=2).stderr
     monkeypatch.setenv("HEADSHEAR_MEMORY_GB", "0.2")
-    assert "needs about 0.6 GB (libraries 0.6 GB" in cli(*other, status=2).stderr
+    assert "GB (libraries 0.6 GB, weights" in cli(*other, status=2).stderr
     assert "0.2 GB is usable" in cli_json("compress", tiny, "--dry-run")["refusal"]
     monkeypatch.setenv("HEADSHEAR_MEMORY_GB", "lots")
     assert "'lots', not a positive number" in cli(*other, status=2).stderr

@@ -53,10 +53,13 @@ def solver_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
+def batch_tokens(device: torch.device) -> int:
+    return _CPU_BATCH_TOKENS if device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+
+
 def batches(windows: Tensor, model: Model, compute: Compute) -> tuple[Tensor, ...]:
     """Token windows [windows, tokens], in batches on the model's device."""
-    tokens = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-    return windows.to(model.device).split(compute.batch_size or max(1, tokens // windows.shape[1]))
+    return windows.to(model.device).split(compute.batch_size or max(1, batch_tokens(model.device) // windows.shape[1]))
 
 
 def device_of(module: nn.Module) -> torch.device:

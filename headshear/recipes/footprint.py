@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from headshear.core.anatomy import Model, layers_of, part_sizes, tensor_bytes
+from headshear.core.devices import batch_tokens
 from headshear.core.runtime.families import family_of
 from headshear.core.streaming import SHARD_BYTES
 from headshear.core.text.windows import window_length
@@ -48,7 +49,7 @@ def footprint(model: Model, recipe: Recipe, dtype: torch.dtype, device: torch.de
     neurons = config.intermediate_size * getattr(config, "num_experts_per_tok", 1)
     # Saved for the backward pass, per token and layer: about ten hidden states, three MLP rows and the attention rows.
     saved = 10 * config.hidden_size + 3 * neurons + config.num_attention_heads * length // 2
-    activations = length * dtype.itemsize * saved
+    activations = max(length, batch_tokens(device)) * dtype.itemsize * saved
     tokens = length * (recipe.calibration.samples * (3 if "mlp" in targets else 2) // 2 if shapes else 0)
     states = 4 * config.hidden_size * tokens
     drift = 4 * states + dtype.itemsize * neurons * tokens if "mlp" in targets else 0
@@ -72,6 +73,7 @@ def footprint(model: Model, recipe: Recipe, dtype: torch.dtype, device: torch.de
         "libraries": _LIBRARIES,
         "weights": per_weight * (layer + (0 if device.type == "cpu" else sizes["other"])),
         "statistics": statistics // len(layers),
-        "working space": max(logits, 2 * activations, solver, shard),
+        # One layer's activations with their gradients. The allocator keeps much of that through later phases.
+        "working space": 3 * activations + max(logits, solver, shard),
     }
     return Footprint(True, memory, statistics + max(states * (len(layers) + 2), factors + drift), statistics)
