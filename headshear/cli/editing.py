@@ -18,6 +18,8 @@ OverridesArgument = Annotated[
 ]
 ModelFlag = Annotated[str | None, typer.Option(metavar="MODEL", help="Replaces the recipe's model.")]
 NoEvalFlag = Annotated[bool, typer.Option("--no-eval", help="Save and reload, but score nothing.")]
+# Sampling a window costs as much as calibrating on it, and Q and K alone need less text than MLPs or recovery.
+_SAMPLED_FOR_QK = 16
 
 
 def _budget(text: str) -> typer.models.OptionInfo:
@@ -41,7 +43,7 @@ def compress(
     calibration: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Text to calibrate on. By default the model samples its own.")
     ] = None,
-    samples: Annotated[int | None, typer.Option(help="Calibration windows. 32 by default.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Calibration windows: 32, or 16 sampled ones for qk.")] = None,
     seq_len: SeqLenFlag = None,
     column: ColumnFlag = None,
     recover_steps: Annotated[int, typer.Option(help="Steps of distillation from the original, after the edit.")] = 0,
@@ -55,6 +57,8 @@ def compress(
 
     budget = given(remove=remove, remove_total=remove_total, max_ppl_increase=max_ppl_increase, threshold=threshold)
     edit = given(type="low_rank", targets=targets, method=method, rank_limit=rank_limit, stock=stock) | budget
+    if samples is None and calibration is None and targets in (None, "qk") and not (stock or recover_steps):
+        samples = _SAMPLED_FOR_QK
     texts = [] if no_eval else dict.fromkeys([text or PYDOC, PYDOC])
     recipe = {
         "version": RECIPE_VERSION,
