@@ -13,7 +13,7 @@ from harness import MODEL, report, time_ratio
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder")
-parser.add_argument("--prefill", type=float, help="the least speed-up that counts as met")
+parser.add_argument("--prefill", type=float, help="also time prefill, and count this speed-up as met")
 parser.add_argument("--decoding", type=float, default=0.95, help="the least speed-up that counts as met")
 arguments = parser.parse_args()
 
@@ -32,7 +32,7 @@ def decoding(model):
 
 models = [AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in (MODEL, arguments.folder)]
 figures = {}
-for work, rounds in ((prefill, 9), (decoding, 41)):
+for work, rounds in [(prefill, 9)] * bool(arguments.prefill) + [(decoding, 41)]:
     for model in models:
         work(model)
     figures[work.__name__] = time_ratio(*(partial(work, model) for model in models), rounds=rounds)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from .families import join_fused, split_fused
 
@@ -25,13 +26,16 @@ class Down(nn.Module):
         self.mix = nn.Linear(width - rank, rank, bias=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.numel() == inputs.shape[-1]:
-            # Decoding one token is bound by the number of calls. On many rows `gather` is the faster.
-            return self.mix(inputs.index_select(-1, self.mixed)) + inputs.index_select(-1, self.kept)
         rows = inputs.shape[:-1]
         return self.mix(inputs.gather(-1, self.mixed.expand(*rows, -1))) + inputs.gather(
             -1, self.kept.expand(*rows, -1)
         )
+
+
+def _is_bare(module: Any) -> bool:
+    """A stock linear layer that no adapter, hook or offloading has wrapped."""
+    wrapped = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return type(module) is nn.Linear and not wrapped
 
 
 class Factored(nn.Module):
@@ -44,7 +48,14 @@ class Factored(nn.Module):
         self.up.register_parameter("bias", bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.up(self.down(inputs))
+        parts: Any = self._modules
+        down, up = parts["down"], parts["up"]
+        if inputs.numel() != inputs.shape[-1] or not (_is_bare(up) and _is_bare(down._modules["mix"])):
+            return up(down(inputs))
+        # Decoding one token is bound by the number of calls, so this skips the modules and their attribute lookups.
+        indices, mix = down._buffers, down._modules["mix"]._parameters["weight"]
+        reduced = linear(inputs.index_select(-1, indices["mixed"]), mix).add_(inputs.index_select(-1, indices["kept"]))
+        return linear(reduced, up._parameters["weight"], up._parameters["bias"])
 
 
 class SharedPart(nn.Module):

@@ -36,7 +36,8 @@ class PrepareAttention:
             require_own_attention(attention.config._attn_implementation)
         if "qk" in settings:
             hidden = args[0] if args else kwargs.pop("hidden_states")
-            args = (carrying(hidden, attention.qk_proj(hidden).split_with_sizes(self.widths, -1)), *args[1:])
+            parts = attention._modules["qk_proj"](hidden).split_with_sizes(self.widths, -1)
+            args = (carrying(hidden, parts), *args[1:])
         if "angles" in settings:
             frequencies, amplitude = rotary_state(self.rotary, layer_type(attention.config, attention.layer_idx))
             dtype = kwargs["position_embeddings"][0].dtype
@@ -89,7 +90,8 @@ def reshape_layer(model: Any, index: int, changes: dict[str, Any]) -> None:
     _factor_attention(attention, changes)
     if "mlp" in changes:
         _narrow_mlp(layer.mlp, model.config, changes["mlp"])
-    if changes.keys() <= {"mlp"}:
+    # These need no hook, which would slow decoding.
+    if changes.keys() <= {"v", "o", "mlp"}:
         return
     if not hasattr(attention, "edit_settings"):
         attention.edit_settings = {}
