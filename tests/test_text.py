@@ -93,7 +93,7 @@ def test_parquet_folders_chats_and_named_columns(tmp_path):
     [
         ("a.txt", "café".encode("cp1252") + b" au lait", "not valid UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-6], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-6], "damaged gzip"),
         ("a.jsonl", JSONL + "{broken", "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
         ("a.jsonl", '{"story": "x"}', "not among 'story'. Name the right one with --column"),
