@@ -47,7 +47,7 @@ def written(path, content):
         BABI.replace("\n", "\r\n\r\n"),
         BABI.replace("\t", "    "),
         BABI.encode("utf-16"),
-        gzip.compress(BABI.encode()),
+        gzip.compress(BABI.encode(), mtime=0),
     ],
     ids=["plain", "crlf and blank lines", "spaces", "utf-16", "gzip"],
 )
