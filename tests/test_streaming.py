@@ -150,6 +150,18 @@ def test_work_that_needs_the_whole_model_says_so_first(tiny, tmp_path):
     assert "reads the whole streamed model 40 times" in sampled.stderr
 
 
+def test_streamed_generation_warns_and_gives_the_resident_predictions(tiny, tmp_path, monkeypatch):
+    row = {"input": "What?", "context": "Some words to go on from.", "answers": ["a"], "length": 6}
+    (tmp_path / "hotpotqa.jsonl").write_text(json.dumps(row))
+    arguments = ("eval", tiny, "--tasks", "hotpotqa", "--longbench-data", tmp_path / "hotpotqa.jsonl")
+    for flag in ("--no-stream", "--stream"):
+        monkeypatch.setenv("HEADSHEAR_CACHE", str(tmp_path / f"cache{flag}"))
+        notices = cli(*arguments, flag, "-o", tmp_path / flag[2:]).stderr
+    assert "reads the whole streamed model again" in notices
+    ours, theirs = (json.loads((tmp_path / n / "pred/hotpotqa.jsonl").read_text()) for n in ("stream", "no-stream"))
+    assert ours["pred"] == theirs["pred"] != ""
+
+
 def test_real_large_models_stream_in_little_memory(data, monkeypatch):
     monkeypatch.setenv("HEADSHEAR_MEMORY_GB", "16")
     forecast = cli_json("compress", data / "configs" / "Qwen2.5-7B", "--dry-run", "--device", "cpu")

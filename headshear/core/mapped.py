@@ -107,5 +107,6 @@ def stored_all(module: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def spill_weights(module: torch.nn.Module) -> None:
     """Move to files those weights of a streamed module that were made in memory."""
     for parameter in module.parameters():
-        parameter.data = spilled(parameter.data)
+        if not parameter.is_meta:
+            parameter.data = spilled(parameter.data)
     release()

@@ -7,7 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +62,8 @@ def _fill(model: Any, tensors: dict[str, Tensor], name: str) -> None:
             info = convert_and_load_state_dict_in_model(model, group, settings, **older)[0]
         missing &= info.missing_keys
         mismatched |= info.mismatched_keys
-        if found := _LAYER.search(next(iter(group))):
-            for layer in model.base_model.layers[int(found[1]) :][:1]:
-                if not any(parameter.is_meta for parameter in layer.parameters()):
-                    spill_weights(layer)
+        # Fused or converted tensors were made in memory.
+        spill_weights(model)
     model.tie_weights(missing_keys=missing)
     # It now lists only the renames of the last group. Without it, saving uses the family's own.
     del model._weight_conversions
@@ -83,11 +81,9 @@ def load_streamed(origin: Origin, config: Any, files: list[Path], device: torch.
         model = class_for(config)._from_config(copy.deepcopy(config), dtype=dtype).eval()
     _fill(model, tensors, origin.location)
     if origin.file("generation_config.json"):
-        with suppress(OSError):
-            model.generation_config = GenerationConfig.from_pretrained(origin.location, revision=origin.revision)
+        model.generation_config = GenerationConfig.from_pretrained(origin.location, revision=origin.revision)
     streamed = [model, *model.base_model.layers]
     if device.type == "cpu":
-        spill_weights(model)
         streamed += [model.get_input_embeddings(), model.get_output_embeddings()]
     else:
         for part in (*model.base_model.children(), model.get_output_embeddings()):
