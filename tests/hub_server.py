@@ -312,6 +312,8 @@ def serving(home):
                 patch.setattr(constants, name, value)
             # The object behind the client's module-level functions.
             patch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+            # Newer releases of transformers keep a client of their own, with the address of an earlier test's hub.
+            patch.setattr("transformers.utils.hub._hf_api", None, raising=False)
             huggingface_hub.set_client_factory(guarded_client)
             assert huggingface_hub.HfApi().endpoint == hub.url
             yield hub

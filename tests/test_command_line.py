@@ -63,7 +63,7 @@ def test_dry_run_on_real_configs(data):
         if folder.name in UNSUPPORTED:
             assert UNSUPPORTED[folder.name] in cli("compress", folder, "--dry-run", status=2).stderr
             continue
-        results = cli_json("compress", folder, "--dry-run")
+        results = cli_json("compress", folder, "--dry-run", "--no-stream")
         assert results["savings"]["targets"]["share_removed"] == pytest.approx(0.5)
         totals[folder.name] = results["savings"]["parameters"]["before"]
         assert sum(results["memory_bytes"].values()) > 2 * totals[folder.name]
