@@ -1,7 +1,7 @@
 """Which probes see the damage of three edits to SmolLM2-135M, beside perplexity, and how long a default run takes.
 
 Usage: python benchmarks/probes.py defaults FOLDER      the two default runs, timed; FOLDER keeps their pages
-       python benchmarks/probes.py edits COMPRESSED     COMPRESSED is the output of `headshear compress MODEL`
+       python benchmarks/probes.py edits COMPRESSED     COMPRESSED has half of Q/K removed
 """
 
 import resource
