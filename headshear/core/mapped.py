@@ -32,6 +32,12 @@ def _madvise() -> Callable[..., Any]:
     return function
 
 
+@functools.cache
+def _trim_heap() -> Callable[[int], Any]:
+    """glibc keeps freed blocks that lie below a live one, and every spilled tensor leaves a few live ones."""
+    return getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
+
 def release() -> None:
     """Hand back the memory of every mapped tensor. Each is read from its file again when it is next used."""
     for storage in list(_maps.values()):
@@ -87,6 +93,7 @@ def spilled(tensor: Tensor) -> Tensor:
             f"Streaming could not write to {folder} ({first_line(error)}). Set HEADSHEAR_CACHE to a folder with room."
         ) from None
     release()
+    _trim_heap()(0)
     return _view(storage, tensor.dtype, tensor.shape)
 
 
