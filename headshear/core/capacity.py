@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from headshear.core.errors import InputError
+from headshear.core.folders import nearest_existing
 from headshear.core.processes import count_here
 
 MEMORY_VARIABLE = "HEADSHEAR_MEMORY_GB"
@@ -37,6 +38,5 @@ def usable_memory(device: torch.device) -> int:
 
 def disk_of(path: Path) -> tuple[int, int]:
     """The device number and the free bytes of the disk that holds, or would hold, `path`."""
-    target = path.resolve()
-    existing = next(folder for folder in (target, *target.parents) if folder.exists())
+    existing = nearest_existing(path)
     return existing.stat().st_dev, shutil.disk_usage(existing).free

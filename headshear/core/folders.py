@@ -18,6 +18,12 @@ from headshear.core.processes import writes_output
 _OUTPUT_MARKS = ("results.json", "config.json")
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the closest folder above it that exists."""
+    target = path.resolve()
+    return next(candidate for candidate in (target, *target.parents) if candidate.exists())
+
+
 def check_output(folder: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
     """Refuse, before any work, an output that would harm an input or someone's files."""
     if not writes_output():
@@ -26,7 +32,7 @@ def check_output(folder: Path, overwrite: bool, inputs: Iterable[str | Path] = (
     for kept in (Path.cwd(), *(Path(name) for name in inputs if os.path.exists(name))):
         if kept.resolve().is_relative_to(target):
             raise InputError(f"output: writing {folder} would replace {kept}, which is in use. Choose another folder.")
-    existing = next(path for path in (target, *target.parents) if path.exists())
+    existing = nearest_existing(target)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"output: {existing} is not a folder that can be written. Choose another.")
     if existing != target or not any(target.iterdir()):
