@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from headshear.core.checkpoints import load
     from headshear.editors import LowRank, MlpWidth, Rope, RopeSearch, TopN
     from headshear.recipes.api import apply, edited, perplexity, save
-    from headshear.recipes.publish import publish
+    from headshear.recipes.publishing.run import publish
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,7 +43,7 @@ _HOMES = {
     "core.checkpoints": ("load",),
     "editors": ("LowRank", "MlpWidth", "Rope", "RopeSearch", "TopN"),
     "recipes.api": ("apply", "edited", "perplexity", "save"),
-    "recipes.publish": ("publish",),
+    "recipes.publishing.run": ("publish",),
 }
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import headshear as hs
-from headshear.recipes import publish_errors
+from headshear.recipes.publishing import errors
 
 from hub_server import READ_TOKEN, TOKEN, USER, Fault, environment, serving
 from support import apply, cli, cli_json, logits, python_without_headshear, tiny_model, tiny_tokenizer, tokens
@@ -43,7 +43,7 @@ def hub(tmp_path):
 def waits(monkeypatch):
     """The seconds that publishing would have slept. The client's own waits are skipped too."""
     slept = []
-    monkeypatch.setattr(publish_errors, "sleep", slept.append)
+    monkeypatch.setattr(errors, "sleep", slept.append)
     monkeypatch.setattr(huggingface_hub.utils._http.time, "sleep", lambda seconds: None)
     return slept
 

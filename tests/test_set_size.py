@@ -13,9 +13,9 @@ from headshear.core.text.sources import find_source
 from headshear.core.text.windows import first_windows
 from headshear.evaluate.retrieval import Retrieval
 from headshear.evaluate.task import Subject
-from headshear.recipes import set_size_study
-from headshear.recipes.set_size_objectives import suffixes
-from headshear.recipes.set_size_search import Curve, smallest_passing
+from headshear.recipes.set_size import study as study_module
+from headshear.recipes.set_size.objectives import suffixes
+from headshear.recipes.set_size.search import Curve, smallest_passing
 
 from support import apply, cli, cli_json, logits, prose, tiny_model, tiny_tokenizer
 
@@ -134,7 +134,7 @@ def test_the_folder_holds_plots_no_path_and_a_recipe_that_runs(study, learned, t
 
 
 def test_a_second_study_reuses_the_passes_of_the_first_on_the_same_text_only(study, learned, monkeypatch):
-    monkeypatch.setattr(set_size_study, "installed", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr(study_module, "installed", lambda *_: pytest.fail("measured again"))
     again = cli_json("set-size", learned, *SMALL, "--parts", "search")
     assert again["search"] == study["search"]
     assert (again["comparisons"], again["context"], again["sensitivity"]) == ([], [], None)

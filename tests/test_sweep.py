@@ -19,11 +19,12 @@ from headshear.evaluate.registry import TASKS
 from headshear.evaluate.reports import page
 from headshear.evaluate.scores import Score
 from headshear.evaluate.task import Measurement, Task
-from headshear.recipes import job, sweep
+from headshear.recipes import job
 from headshear.recipes.reading import parse_overrides
-from headshear.recipes.sweep_commands import value_text
-from headshear.recipes.sweep_report import sweep_report
-from headshear.recipes.sweep_views import pareto_front
+from headshear.recipes.sweeps import run as sweep
+from headshear.recipes.sweeps.commands import value_text
+from headshear.recipes.sweeps.report import sweep_report
+from headshear.recipes.sweeps.views import pareto_front
 
 from support import cli, cli_json, prose, save_tiny
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from headshear.recipes.outcome import Outcome
 
 _TASKS_HELP = (
-    "Separated by commas: perplexity, cost, position-loss, passkey, retrieval, longbench, longbench-e, longbench-v2, "
-    "LongBench's tasks and categories (trec, code), or any task of lm-eval."
+    "Separated by commas: perplexity, cost, position-loss, passkey, retrieval, markov, graph-walk, longbench, "
+    "longbench-e, longbench-v2, LongBench's tasks and categories (trec, code), or any task of lm-eval."
 )
 
 

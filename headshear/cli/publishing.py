@@ -44,7 +44,7 @@ def publish(
     trust_remote_code: TrustFlag = False,
 ) -> "Outcome":
     """Upload a checkpoint with its card. The login, HF_TOKEN and HF_ENDPOINT are huggingface_hub's own."""
-    from headshear.recipes import publish as publishing
+    from headshear.recipes.publishing import run as publishing
 
     publication = publishing.publish(
         folder,

@@ -59,8 +59,8 @@ def set_size(
 ) -> "Outcome":
     """Find the smallest top-N within a loss tolerance. With -o, also write plots and the recipe for it."""
     from headshear.core.options import parse
-    from headshear.recipes.set_size import find_set_size
-    from headshear.recipes.set_size_options import SetSize
+    from headshear.recipes.set_size.options import SetSize
+    from headshear.recipes.set_size.run import find_set_size
 
     options = given(
         parts=_listed("parts", parts, str, "search,layers"),

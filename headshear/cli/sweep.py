@@ -15,7 +15,7 @@ def sweep(
 ) -> "Outcome":
     """Try a grid of a recipe's settings, and report savings against accuracy. Run it again to resume."""
     from headshear.recipes.reading import parse_overrides
-    from headshear.recipes.sweep import run_sweep
+    from headshear.recipes.sweeps.run import run_sweep
 
     fixed = given(model=model) | parse_overrides(overrides or []) | flags.recipe_overrides()
     return run_sweep(recipe_values(flags, recipe, overrides, model), flags.job(), fixed)

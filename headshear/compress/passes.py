@@ -1,6 +1,6 @@
 """One pass over the calibration windows, which shows some modules' inputs and the gradients at their outputs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -19,6 +19,11 @@ from headshear.core.walker import LayerWalker, Listener, States, embed, final_hi
 Seen = tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]
 # The indices of some layers, and what their modules see of each of this process's batches.
 Stage = tuple[list[int], Iterator[Seen]]
+
+
+def places_of(model: Model, sites: Iterable[str]) -> dict[str, tuple[Layer, str]]:
+    """The layer and the part of each site, which is named LAYER.PART."""
+    return {site: (Layer(model, int(site.partition(".")[0])), site.partition(".")[2]) for site in sites}
 
 
 @torch.no_grad()
@@ -60,12 +65,15 @@ def _watching(modules: Iterable[nn.Module]) -> Iterator[Seen]:
 
 
 class CalibrationPass:
-    """`watched` lists modules by their layer's index. Read each stage to its end before asking for the next."""
+    """`watched` holds (layer index, module) pairs. Read each stage to its end before asking for the next."""
 
     def __init__(
-        self, model: Model, watched: Mapping[int, set[nn.Module]], windows: Tensor, compute: Compute, gradients: bool
+        self, model: Model, watched: Iterable[tuple[int, nn.Module]], windows: Tensor, compute: Compute, gradients: bool
     ) -> None:
-        self.model, self.watched, self.gradients = model, watched, gradients
+        self.model, self.gradients = model, gradients
+        self.watched: dict[int, set[nn.Module]] = {}
+        for index, module in watched:
+            self.watched.setdefault(index, set()).add(module)
         self.dtype, self.length = pick_dtype(model, compute), windows.shape[1]
         noise = torch.rand(*windows.shape, 2, generator=torch.Generator().manual_seed(compute.seed + 1))
         self.batches, self.noise = (own(batches(values, model, compute)) for values in (windows, noise))

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from headshear.compress.passes import CalibrationPass
-from headshear.core.anatomy import Layer, Model
+from headshear.compress.passes import CalibrationPass, places_of
+from headshear.core.anatomy import Model
 from headshear.core.devices import device_of, solver_device
 from headshear.core.logits import require_finite
 from headshear.core.options import Compute
@@ -50,10 +50,8 @@ def measure_power(
     model: Model, sites: list[str], windows: Tensor, compute: Compute, count_bias: bool
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """For each site, named LAYER.q or LAYER.k: the SVD's up and down, and the mean shares of power."""
-    places = {site: (Layer(model, int(site[:-2])), site[-1]) for site in sites}
-    watched: dict[int, set[nn.Module]] = {}
-    for layer, name in places.values():
-        watched.setdefault(layer.index, set()).add(layer.projection(name))
+    places = places_of(model, sites)
+    watched = [(layer.index, layer.projection(name)) for layer, name in places.values()]
     calibration = CalibrationPass(model, watched, windows, compute, gradients=False)
     for indices, batches in calibration.stages():
         svds = {

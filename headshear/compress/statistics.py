@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from headshear.compress.moments import Gram, InputMoment
-from headshear.compress.passes import CalibrationPass
+from headshear.compress.passes import CalibrationPass, places_of
 from headshear.core.anatomy import Layer, Model
 from headshear.core.devices import device_of
 from headshear.core.logits import require_finite
@@ -44,10 +44,8 @@ def measure_moments(
     model: Model, sites: list[str], windows: Tensor, compute: Compute, with_gradients: bool
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Each site's inputs, sinks, weights and gradients. A site is named LAYER.PART; PART is qk, v, o or mlp."""
-    places = {site: (Layer(model, int(site.partition(".")[0])), site.partition(".")[2]) for site in sites}
-    watched: dict[int, set[nn.Module]] = {}
-    for layer, part in places.values():
-        watched.setdefault(layer.index, set()).update(_modules(layer, part).values())
+    places = places_of(model, sites)
+    watched = [(layer.index, module) for layer, part in places.values() for module in _modules(layer, part).values()]
     calibration = CalibrationPass(model, watched, windows, compute, with_gradients)
     for indices, batches in calibration.stages():
         moments = {s: _SiteMoments(*place, with_gradients) for s, place in places.items() if place[0].index in indices}

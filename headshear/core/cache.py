@@ -69,6 +69,10 @@ def read_entry(path: Path, mapped: bool = False) -> dict[str, Tensor] | None:
     return tensors if agreed(digest) else None
 
 
+def warn_unwritable(error: Exception) -> None:
+    warn(f"The cache could not be written ({first_line(error)}). Set HEADSHEAR_CACHE to a folder with room.")
+
+
 def write_entry(path: Path, tensors: Mapping[str, Tensor]) -> None:
     if not writes_cache():
         return
@@ -77,7 +81,7 @@ def write_entry(path: Path, tensors: Mapping[str, Tensor]) -> None:
         with staged_file(path) as temporary:
             save_file(stored, temporary, {"digest": tensor_digest(stored.items())})
     except (SafetensorError, OSError) as error:
-        warn(f"The cache could not be written ({first_line(error)}). Set HEADSHEAR_CACHE to a folder with room.")
+        warn_unwritable(error)
 
 
 def cached(kind: str, key: Mapping[str, Any], measure: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -18,6 +18,10 @@ _CONDITION = re.compile(rf"\s*(\w+)\s*(?:({'|'.join(_COMPARISONS)})\s*([-+]?(?:\
 Place = tuple[int, int]
 
 
+def head_name(layer: int, head: int) -> str:
+    return f"L{layer}H{head}"
+
+
 class HeadTable:
     def __init__(self, path: Path) -> None:
         self.path = path / HEADS_FILE if path.is_dir() else path
@@ -37,7 +41,7 @@ class HeadTable:
             )
         place = (int(indices[0][1]), int(indices[1][1]))
         if place in self.rows:
-            raise InputError(f"{self.path}, line {line}: L{place[0]}H{place[1]} is listed twice. Keep one row.")
+            raise InputError(f"{self.path}, line {line}: {head_name(*place)} is listed twice. Keep one row.")
         if len(self.rows) == MAX_HEADS:
             raise InputError(f"{self.path} lists more than {MAX_HEADS:,} heads. Check that it is the right file.")
         self.rows[place] = (line, row)
@@ -100,4 +104,4 @@ class FoundHeads(Options):
             chosen = table.rows.keys() - chosen
         if not chosen:
             raise InputError(f"the choice leaves none of the {len(table.rows)} heads in {table.path}. Change where.")
-        return ",".join(f"L{layer}H{head}" for layer, head in sorted(chosen))
+        return ",".join(head_name(*place) for place in sorted(chosen))

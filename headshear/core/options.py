@@ -1,6 +1,7 @@
 """Frozen, strictly validated options: one definition serves Python, YAML and flags."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -22,6 +23,20 @@ class Options(BaseModel):
         return values
 
 
+def _item(text: str) -> int | float | str:
+    number = re.fullmatch(r"[0-9]{1,18}(\.[0-9]+)?", text)
+    return text if number is None else float(text) if number[1] else int(text)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [_item(part.strip()) for part in value.split(",")]
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+Item = TypeVar("Item")
+# At least one value. A single one, or "1,2" as it is typed after --set, also stands for a list.
+Several = Annotated[list[Item], Field(min_length=1), BeforeValidator(_as_list)]
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]

@@ -20,15 +20,14 @@ from headshear.core.devices import dtype_name, generating, pick_dtype
 from headshear.core.errors import InputError, first_line, suggest
 from headshear.core.generation import plain_generation_config
 from headshear.core.logits import require_finite
-from headshear.core.options import Count, Location
+from headshear.core.options import Count, Location, Several
 from headshear.core.progress import log, track
 from headshear.evaluate.lm_eval_scores import scores_of
-from headshear.evaluate.longbench.task import Names
-from headshear.evaluate.task import Measurement, Subject, Task
+from headshear.evaluate.task import Measurement, Subject, Task, require_chat_template
 
 # lm-eval's own seed of few-shot examples, so that seed 0 gives the figures of its command line.
-_LARGEST_TASK_FILE = 2**20
 _LM_EVAL_SEED = 1234
+_LARGEST_TASK_FILE = 2**20
 _REQUESTS_PER_STEP = 256
 
 
@@ -104,7 +103,7 @@ class LmEval(Task):
     shares_work = False
 
     task: Literal["lm-eval"] = "lm-eval"
-    tasks: Names
+    tasks: Several[str]
     # The first rows of each task.
     limit: Count | None = None
     # A folder of further task files.
@@ -159,8 +158,8 @@ class LmEval(Task):
         self.index()
         # A dry run downloads nothing.
         if tokenizer is not None:
-            if self.chat_template and not tokenizer.chat_template:
-                raise InputError("chat_template: got true, but the tokenizer has no chat template. Leave it out.")
+            if self.chat_template:
+                require_chat_template(tokenizer)
             with _contained():
                 self._load()
 

@@ -6,13 +6,13 @@ from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from torch import Tensor
 
 from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.errors import InputError
 from headshear.core.logits import predict, score
-from headshear.core.options import Count
+from headshear.core.options import Count, Several
 from headshear.core.runtime.families import family_of
 from headshear.core.text.windows import adds_bos, encode
 from headshear.evaluate.reports.blocks import Block, HeatMap, Text
@@ -26,8 +26,6 @@ _QUESTION = "\nWhat is the pass key? The pass key is"
 _KEYS = range(10_000, 100_000)
 # The longest default length. Many configs declare far more than a quick check can afford.
 _DEFAULT_LONGEST = 4096
-
-_one_or_many = BeforeValidator(lambda value: list(value) if isinstance(value, (list, tuple)) else [value])
 
 
 @dataclass(frozen=True)
@@ -74,8 +72,8 @@ class Passkey(Task):
     """Asks for a five-digit key, `samples` times at each length and depth. Depth 0 is furthest from the question."""
 
     task: Literal["passkey"] = "passkey"
-    lengths: Annotated[list[Count], _one_or_many, Field(min_length=1)] | None = None
-    depths: Annotated[list[Annotated[float, Field(ge=0, le=1)]], _one_or_many] = Field([0.0, 0.5, 1.0], min_length=1)
+    lengths: Several[Count] | None = None
+    depths: Several[Annotated[float, Field(ge=0, le=1)]] = Field([0.0, 0.5, 1.0])
     samples: Count = 4
 
     def _lengths(self, model: Model) -> list[int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.configs import Origin
+from headshear.core.errors import InputError
 from headshear.core.options import Compute, Options
 from headshear.evaluate.reports.blocks import Block
 from headshear.evaluate.scores import Score
@@ -42,6 +43,11 @@ class Measurement:
     memory: Any = None
     # Scores of the baseline that were taken again beside these, as timings are. They replace its earlier ones.
     baseline_scores: list[Score] = field(default_factory=list)
+
+
+def require_chat_template(tokenizer: Tokenizer) -> None:
+    if not tokenizer.chat_template:
+        raise InputError("chat_template: got true, but the tokenizer has no chat template. Leave it out.")
 
 
 class Task(Options):

@@ -8,7 +8,7 @@ from headshear.core.anatomy import layer_settings, part_sizes, tensor_bytes
 from headshear.core.options import Compute
 from headshear.core.progress import log
 from headshear.evaluate.evaluation import evaluate
-from headshear.evaluate.reports.blocks import Report, Section, Text
+from headshear.evaluate.reports.blocks import Report, Section
 from headshear.evaluate.reports.summaries import layer_charts, savings_table, score_highlights, score_table
 from headshear.evaluate.task import Task
 from headshear.recipes.fitting import fitted_to_measure
@@ -45,8 +45,7 @@ def evaluate_checkpoint(
         title += f" against {original.origin.name}"
     subtitle = f"Tasks: {', '.join(task.task for task in tasks)}."
     if job.dry_run:
-        sections.append(Section("Dry run", [Text(f"Dry run: the request is valid, and nothing was run. {subtitle}")]))
-        return Outcome(command, values | {"dry_run": True}, Report(title, subtitle, sections))
+        return Outcome.dry_run(command, values, Report(title, subtitle, sections))
 
     larger = max(filter(None, (checkpoint, original)), key=lambda either: tensor_bytes(either.skeleton()))
     job = fitted_to_measure(job, larger, compute, tasks)

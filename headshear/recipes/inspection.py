@@ -13,7 +13,7 @@ from headshear.core.progress import log
 from headshear.evaluate.heads.changes import changes
 from headshear.evaluate.heads.inspection import Inspection
 from headshear.evaluate.heads.report import inspection_highlights, inspection_sections
-from headshear.evaluate.reports.blocks import Report, Section, Table, Text
+from headshear.evaluate.reports.blocks import Report, Table
 from headshear.evaluate.reports.spreadsheet import table_to_csv
 from headshear.evaluate.task import Measurement
 from headshear.recipes.job import Checkpoint, Job
@@ -70,9 +70,7 @@ def inspect_checkpoint(
         values["baseline"] = model_record(original.origin)
         title += f" against {original.origin.name}"
     if job.dry_run:
-        section = Section("Dry run", [Text("Dry run: the request is valid, and nothing was run.")])
-        subtitle = f"Measures: {', '.join(inspection.measures)}."
-        return Outcome("inspect", values | {"dry_run": True}, Report(title, subtitle, [section]))
+        return Outcome.dry_run("inspect", values, Report(title, f"Measures: {', '.join(inspection.measures)}.", []))
 
     with optional_output(job.output) as folder:
         earlier = None

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import headshear
 from headshear.core.folders import staged, to_json
-from headshear.evaluate.reports.blocks import Report
+from headshear.evaluate.reports.blocks import Report, Section, Text
 from headshear.evaluate.reports.page import to_html
 
 # Commands that load no model also end here, and should not wait for torch.
@@ -29,6 +29,11 @@ class Outcome:
     def nothing(cls, command: str) -> "Outcome":
         """What a process has to show when another one writes the results."""
         return cls(command, {}, Report("", "", []))
+
+    @classmethod
+    def dry_run(cls, command: str, values: dict[str, Any], report: Report) -> "Outcome":
+        notice = Section("Dry run", [Text("Dry run: the request is valid, and nothing was run.")])
+        return cls(command, values | {"dry_run": True}, replace(report, sections=[*report.sections, notice]))
 
     @property
     def results(self) -> dict[str, Any]:

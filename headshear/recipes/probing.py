@@ -12,7 +12,7 @@ from headshear.evaluate.probes.reference.circuit_run import CircuitRun
 from headshear.evaluate.probes.reference.depth_run import DepthRun
 from headshear.evaluate.probes.reference.plateau_run import PlateauRun
 from headshear.evaluate.probes.reference.slash_run import SlashRun
-from headshear.evaluate.reports.blocks import Report, Section, Text
+from headshear.evaluate.reports.blocks import Report, Section
 from headshear.evaluate.reports.summaries import score_table
 from headshear.evaluate.task import Task
 from headshear.recipes.comparison import evaluate_checkpoint
@@ -33,8 +33,7 @@ def _run_reference(name: str, reference: Reference, job: Job, seed: int) -> Outc
     values: dict[str, Any] = {"probe": name, "seed": seed, "options": reference.model_dump()}
     subtitle = (inspect.getdoc(reference) or "").partition("\n")[0]
     if job.dry_run:
-        notice = Section("Dry run", [Text("Dry run: the request is valid, and nothing was run.")])
-        return Outcome("probe", values | {"dry_run": True}, Report(name, subtitle, [notice]))
+        return Outcome.dry_run("probe", values, Report(name, subtitle, []))
     with optional_output(job.output) as folder:
         measurement = reference.run(seed)
         scores = {score.name: score.summary() for score in measurement.scores}

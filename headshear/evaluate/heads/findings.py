@@ -18,10 +18,6 @@ def plain(value: Any) -> float | int | None:
     return int(number) if number.is_integer() else float(f"{number:.6g}")
 
 
-def head_name(layer: int, head: int) -> str:
-    return f"L{layer}H{head}"
-
-
 def at(values: Tensor, indices: Tensor) -> Tensor:
     """Each head's value [layers, heads, n] at its own index [layers, heads]."""
     return values.gather(-1, indices.long()[..., None])[..., 0]

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from headshear.core.head_table import head_name
 from headshear.core.rope import BANDS
-from headshear.evaluate.heads.findings import Findings, head_name, plain
+from headshear.evaluate.heads.findings import Findings, plain
 from headshear.evaluate.heads.geometry import COLUMN_SIZE, DISTANCES
 from headshear.evaluate.heads.patterns import FLOOR_MARGIN
 from headshear.evaluate.heads.rank import RANK_THRESHOLD

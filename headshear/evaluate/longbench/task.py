@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from torch import Tensor
 
 from headshear.core.anatomy import Model, Tokenizer
@@ -14,7 +14,7 @@ from headshear.core.cache import key_digest, tensor_digest
 from headshear.core.devices import dtype_name, generating, pick_dtype
 from headshear.core.errors import InputError, warn
 from headshear.core.generation import Request, generate, stop_tokens
-from headshear.core.options import Count, Location
+from headshear.core.options import Count, Location, Several
 from headshear.core.processes import dealt
 from headshear.core.progress import log, track
 from headshear.evaluate.longbench.catalogue import V1, WITHOUT_CHAT, E, Suite
@@ -24,12 +24,7 @@ from headshear.evaluate.longbench.prompts import default_max_length, max_new_tok
 from headshear.evaluate.longbench.rows import Answered, Prediction, Question, task_rows
 from headshear.evaluate.longbench.store import PredictionFile, Record, store_folder, write_records
 from headshear.evaluate.longbench.summary import coverage, score_task, suite_record, suite_scores
-from headshear.evaluate.task import Measurement, Subject, Task
-
-# A list of names, or one alone.
-Names = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
-]
+from headshear.evaluate.task import Measurement, Subject, Task, require_chat_template
 
 
 class LongContextTask(Task):
@@ -80,7 +75,7 @@ class LongBench(LongContextTask):
     suite: ClassVar[Suite] = V1
 
     task: Literal["longbench", "longbench-e"] = "longbench"
-    tasks: Names | None = None
+    tasks: Several[str] | None = None
     # Whether tasks that are instructions get the chat template. By default they do if the tokenizer has one.
     chat_template: bool | None = None
     code_metric: CodeMetric = "difflib"
@@ -106,8 +101,8 @@ class LongBench(LongContextTask):
             raise InputError(f"{file} holds no rows. Fetch it again, or remove it.")
 
     def _uses_chat(self, tokenizer: Tokenizer) -> bool:
-        if self.chat_template and not tokenizer.chat_template:
-            raise InputError("chat_template: got true, but the tokenizer has no chat template. Leave it out.")
+        if self.chat_template:
+            require_chat_template(tokenizer)
         return bool(tokenizer.chat_template) and self.chat_template is not False
 
     def check(self, model: Model, tokenizer: Tokenizer | None) -> None:

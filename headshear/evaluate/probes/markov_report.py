@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from headshear.core.head_table import head_name
 from headshear.evaluate.probes.curves import series, with_baseline
 from headshear.evaluate.reports.blocks import Block, Cell, Chart, HeatMap, Table
 from headshear.evaluate.reports.summaries import with_interval
 
 Details = dict[str, Any]
-_CLOSEST_HEADS = 8
+_CLOSEST_HEADS, _STRONGEST_HEADS = 5, 3
 
 
 def _order_table(details: Details, baseline: Details | None) -> Table:
@@ -31,14 +32,16 @@ def _order_table(details: Details, baseline: Details | None) -> Table:
 def _head_blocks(heads: Details, earlier: Details | None) -> list[Block]:
     scores, distances = np.array(heads["induction_score"]), np.array(heads["distance"])
     before = None if earlier is None else np.array(earlier["induction_score"])
-    closest = [np.unravel_index(index, scores.shape) for index in distances.argsort(None)[:_CLOSEST_HEADS]]
-    rows: list[list[Cell]] = [[f"L{at[0]}H{at[1]}", float(distances[at]), float(scores[at])] for at in closest]
+    # Nearly uniform heads can lie closer to the ideal map than a sharp induction head does.
+    listed = dict.fromkeys([*distances.argsort(None)[:_CLOSEST_HEADS], *(-scores).argsort(None)[:_STRONGEST_HEADS]])
+    places = [divmod(int(index), scores.shape[1]) for index in listed]
+    rows: list[list[Cell]] = [[head_name(*at), float(distances[at]), float(scores[at])] for at in places]
     note = (
         f"Uniform attention scores {heads['uniform']:.3f}. Distance is the RMS distance between a row and the ideal "
         f"row. Over {heads['rows']:,} rows; {heads['rows_without_match']:,} have no match and are left out."
     )
     blocks: list[Block] = [
-        Table("Heads closest to the ideal map", ["Head", "Distance", "Induction score"], rows, note),
+        Table("Heads closest to the ideal map, and the strongest", ["Head", "Distance", "Induction score"], rows, note),
         HeatMap("Induction score", "layer", "head", scores.T.tolist(), "Attention on what followed the same context."),
     ]
     if before is not None and before.shape == scores.shape:

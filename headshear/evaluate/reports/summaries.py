@@ -83,9 +83,8 @@ def layer_charts(layers: list[dict[str, Any]]) -> list[Chart]:
     ranks = [line for key, name in PLAN_NAMES.items() for line in series(key, name)]
 
     def chart(title: str, unit: str, lines: list[Series], note: str) -> list[Chart]:
-        return [Chart(title, "layer", unit, lines, note, x_limits=(-0.5, len(layers) - 0.5), from_zero=True)] * bool(
-            lines
-        )
+        limits = (-0.5, len(layers) - 0.5)
+        return [Chart(title, "layer", unit, lines, note, x_limits=limits, from_zero=True)] if lines else []
 
     by_head = any(isinstance(layer.get(key), list) for layer in layers for key in PLAN_NAMES)
     note = "A layer without a point stays dense." + " Ranks are a mean over the heads that were cut." * by_head

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from headshear.core.anatomy import Model, Tokenizer
 from headshear.core.errors import InputError, warn
-from headshear.core.options import Count, Location
+from headshear.core.options import Count, Location, Several
 from headshear.core.text.sources import PYDOC, find_source
 from headshear.evaluate.retrieval.answering import Answers, Level, answer
 from headshear.evaluate.retrieval.measures import RECALL_SIZE, is_competent, wilson_interval
@@ -28,16 +28,6 @@ _SCORED: dict[str, tuple[str, Literal["lower", "higher"]]] = {
     "mass": ("support mass", "higher"),
     "recall": (f"support recall@{RECALL_SIZE}", "higher"),
 }
-
-
-def _as_list(value: Any) -> Any:
-    """Lets 1024 and "0,1024" stand for lists, as they are typed after --set."""
-    if isinstance(value, str) and all(part.strip().isdecimal() for part in value.split(",")):
-        return [int(part) for part in value.split(",")]
-    return [value] if isinstance(value, int) else value
-
-
-Lengths = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), BeforeValidator(_as_list)]
 
 
 def _candidates(stories: list[Story], name: str) -> list[str]:
@@ -64,7 +54,7 @@ class Retrieval(Task):
     stories: Location | None = None
     samples: Annotated[Count, Field(le=100_000)] = 100
     # By default those of DEFAULT_BACKGROUND that fit the model's context.
-    background: Lengths | None = None
+    background: Several[Annotated[int, Field(ge=0)]] | None = None
     text: Location = PYDOC
     column: str | None = None
     # Also measure the attention on the supporting fact.

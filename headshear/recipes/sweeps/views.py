@@ -7,7 +7,7 @@ from typing import Any
 from headshear.editors.low_rank import BUDGETS
 from headshear.evaluate.reports.blocks import Cell, Chart, HeatMap, Series, Table
 from headshear.evaluate.reports.summaries import PLAN_NAMES, describe_change, mean_rank, with_interval
-from headshear.recipes.sweep_commands import value_text
+from headshear.recipes.sweeps.commands import value_text
 
 Row = dict[str, Any]
 # More labels than this hide the points.

@@ -12,10 +12,10 @@ from headshear.core.progress import log, shown_by, track
 from headshear.editors.top_n import Ranking, TopN
 from headshear.evaluate.scores import Score
 from headshear.evaluate.task import Subject
-from headshear.recipes.set_size_objectives import Examples, Objective
-from headshear.recipes.set_size_options import SetSize
-from headshear.recipes.set_size_report import rule_name, size_text, tolerance_text
-from headshear.recipes.set_size_search import Curve
+from headshear.recipes.set_size.objectives import Examples, Objective
+from headshear.recipes.set_size.options import SetSize
+from headshear.recipes.set_size.report import rule_name, size_text, tolerance_text
+from headshear.recipes.set_size.search import Curve
 
 # The paper tries the heads of this many layers.
 _WORST_LAYERS = 2

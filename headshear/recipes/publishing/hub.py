@@ -10,7 +10,7 @@ from huggingface_hub.hf_api import RepoFile
 from headshear.core.errors import InputError, RunError, warn
 from headshear.core.progress import log
 from headshear.recipes.card_base import CARD
-from headshear.recipes.publish_files import (
+from headshear.recipes.publishing.files import (
     CHAT_TEMPLATES,
     DESCRIPTIONS,
     ENTRY_MODULE,

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 import headshear
-from headshear.core.cache import cache_path, key_digest
+from headshear.core.cache import cache_path, key_digest, warn_unwritable
 from headshear.core.devices import dtype_name, pick_device, pick_dtype
-from headshear.core.errors import first_line, warn
+from headshear.core.errors import warn
 from headshear.core.folders import staged_file, write_json
 from headshear.core.processes import gathered, writes_output
 from headshear.recipes.job import Job
-from headshear.recipes.sweep_commands import local_paths
-from headshear.recipes.sweep_grid import Group, Trial
+from headshear.recipes.sweeps.commands import local_paths
+from headshear.recipes.sweeps.grid import Group, Trial
 
 Row = dict[str, Any]
 # Raise it whenever a stored row changes its meaning.
@@ -93,7 +93,6 @@ class RowStore:
                 if output.exists():
                     shutil.copytree(output, new / "files")
         except OSError as error:
-            # Another run that shares the cache has just stored the same trial.
-            if (folder / "row.json").exists():
-                return
-            warn(f"The cache could not be written ({first_line(error)}). Set HEADSHEAR_CACHE to a folder with room.")
+            # Another run that shares the cache may just have stored the same trial.
+            if not (folder / "row.json").exists():
+                warn_unwritable(error)

@@ -15,7 +15,7 @@ from headshear.recipes.job import Checkpoint, Job
 from headshear.recipes.reading import overridden
 from headshear.recipes.run import prepare
 from headshear.recipes.schema import Recipe, parse_recipe
-from headshear.recipes.sweep_commands import describe, local_paths
+from headshear.recipes.sweeps.commands import describe, local_paths
 
 MAX_TRIALS = 1000
 # The recipe keys that the unedited model's scores depend on.

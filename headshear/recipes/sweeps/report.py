@@ -4,8 +4,8 @@ from typing import Any
 
 from headshear.evaluate.reports.blocks import Block, Cell, Report, Section, Table, Text, format_cell
 from headshear.evaluate.reports.summaries import describe_change, with_interval
-from headshear.recipes.sweep_commands import describe
-from headshear.recipes.sweep_views import (
+from headshear.recipes.sweeps.commands import describe
+from headshear.recipes.sweeps.views import (
     Layout,
     Row,
     groups_of,

@@ -24,11 +24,11 @@ from headshear.recipes.job import Job
 from headshear.recipes.outcome import Outcome, model_record
 from headshear.recipes.run import overlap_warnings
 from headshear.recipes.savings import savings_of
-from headshear.recipes.sweep_commands import LocalInputs, describe
-from headshear.recipes.sweep_grid import Group, Trial, plan_trials, working_order
-from headshear.recipes.sweep_report import dry_run_report, flat_table, sweep_report
-from headshear.recipes.sweep_rows import Row, RowStore
-from headshear.recipes.sweep_views import pareto_fronts
+from headshear.recipes.sweeps.commands import LocalInputs, describe
+from headshear.recipes.sweeps.grid import Group, Trial, plan_trials, working_order
+from headshear.recipes.sweeps.report import dry_run_report, flat_table, sweep_report
+from headshear.recipes.sweeps.rows import Row, RowStore
+from headshear.recipes.sweeps.views import pareto_fronts
 from headshear.recipes.yaml_files import to_yaml
 
 

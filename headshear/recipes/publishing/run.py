@@ -15,9 +15,9 @@ from headshear.evaluate.reports.blocks import Cell, Report, Section, Table, Text
 from headshear.recipes.card import card_for_repository
 from headshear.recipes.card_base import CARD
 from headshear.recipes.outcome import Outcome
-from headshear.recipes.publish_errors import with_retries
-from headshear.recipes.publish_files import MAX_TEXT_CHARACTERS, Upload, checked_files, left_out
-from headshear.recipes.publish_hub import Destination, Publication, Publisher
+from headshear.recipes.publishing.errors import with_retries
+from headshear.recipes.publishing.files import MAX_TEXT_CHARACTERS, Upload, checked_files, left_out
+from headshear.recipes.publishing.hub import Destination, Publication, Publisher
 
 _BRANCH = re.compile(r"(?![0-9a-f]{40}$|.*\.\.)\w[\w.-]*(/\w[\w.-]*)*")
 

@@ -10,14 +10,14 @@ from headshear.core.devices import dtype_name, pick_dtype
 from headshear.core.errors import InputError
 from headshear.core.options import Compute, parse
 from headshear.editors.top_n import TopN
-from headshear.evaluate.reports.blocks import Chart, HeatMap, Report, Section, Text
+from headshear.evaluate.reports.blocks import Chart, HeatMap, Report
 from headshear.recipes.job import Checkpoint, Job
 from headshear.recipes.outcome import Outcome, model_record, optional_output
 from headshear.recipes.schema import RECIPE_VERSION, Recipe
-from headshear.recipes.set_size_objectives import OBJECTIVES
-from headshear.recipes.set_size_options import PARTS, SetSize
-from headshear.recipes.set_size_report import set_size_report
-from headshear.recipes.set_size_study import Study
+from headshear.recipes.set_size.objectives import OBJECTIVES
+from headshear.recipes.set_size.options import PARTS, SetSize
+from headshear.recipes.set_size.report import set_size_report
+from headshear.recipes.set_size.study import Study
 from headshear.recipes.yaml_files import to_yaml
 
 
@@ -53,9 +53,8 @@ def find_set_size(name: str, options: SetSize, job: Job, compute: Compute, revis
     values: dict[str, Any] = {"model": model_record(checkpoint.origin), "seed": compute.seed}
     values |= {"objective": options.objective, "parts": parts}
     if job.dry_run:
-        section = Section("Dry run", [Text("Dry run: the request is valid, and nothing was run.")])
-        report = Report(f"Attention set size of {checkpoint.origin.name}", f"Parts: {', '.join(parts)}.", [section])
-        return Outcome("set-size", values | {"dry_run": True}, report)
+        report = Report(f"Attention set size of {checkpoint.origin.name}", f"Parts: {', '.join(parts)}.", [])
+        return Outcome.dry_run("set-size", values, report)
 
     with optional_output(job.output) as folder:
         subject = checkpoint.load(job, compute)

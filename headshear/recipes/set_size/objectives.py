@@ -18,7 +18,7 @@ from headshear.evaluate.retrieval import Retrieval
 from headshear.evaluate.retrieval.answering import Level, answer
 from headshear.evaluate.retrieval.measures import is_competent
 from headshear.evaluate.task import Subject
-from headshear.recipes.set_size_options import SetSize
+from headshear.recipes.set_size.options import SetSize
 
 # The default sweep halves the window this many times, and scores half of the shortest.
 _HALVINGS = 3

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headshear.core.head_table import head_name
 from headshear.evaluate.reports.blocks import Block, Cell, Chart, HeatMap, Report, Section, Series, Table, Text
 from headshear.evaluate.reports.summaries import with_interval
 from headshear.recipes.yaml_files import to_yaml
@@ -109,7 +110,7 @@ class _Sections:
 
     def _worst(self, kind: str, places: list[Record], note: str) -> Table:
         rows: list[list[Cell]] = [
-            [f"L{place['layer']}H{place['head']}" if "head" in place else f"L{place['layer']}", self._rise(place)]
+            [head_name(place["layer"], place["head"]) if "head" in place else f"L{place['layer']}", self._rise(place)]
             for place in sorted(places, key=lambda place: -place["rise"])[:_LISTED]
         ]
         return Table(f"Most sensitive {kind}s", [kind.capitalize(), "Rise in loss"], rows, note)

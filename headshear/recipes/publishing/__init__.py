@@ -1,0 +1,1 @@
+"""Checking a checkpoint folder and uploading it to a hub."""

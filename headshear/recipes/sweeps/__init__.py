@@ -1,0 +1,1 @@
+"""A grid of recipes, and its report of savings against accuracy."""
