@@ -9,7 +9,7 @@ from torch import Tensor
 from headshear.compress.moments import cholesky, damped
 from headshear.core.devices import solver_device
 
-_DAMPING = 0.1
+_DAMPING = 0.3
 # Wider sides keep only their diagonal, which bounds memory and time on large models.
 _WIDEST_FULL_SIDE = 2048
 _REFRESH_EVERY = 8

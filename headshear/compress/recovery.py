@@ -1,6 +1,5 @@
 """Recovery: distilling the original model into the edited one, without adding parameters."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,13 +8,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from headshear.compress.calibration import Calibrator, hold_out
 from headshear.compress.optimizer import KroneckerDescent
-from headshear.core.anatomy import Model
+from headshear.compress.teacher import Teacher, divergence_and_gradient
+from headshear.core.anatomy import Model, layers_of
+from headshear.core.attention_calls import recording_attention
 from headshear.core.cache import cache_path, model_digest, read_entry, write_entry
-from headshear.core.devices import dtype_name, pick_dtype
+from headshear.core.devices import cast, dtype_name, pick_dtype
 from headshear.core.errors import InputError, warn
-from headshear.core.logits import Head, Predictions, predict, require_finite, score
+from headshear.core.logits import Head, predict, require_finite, score
 from headshear.core.options import Compute, Count, Options
 from headshear.core.plans import Plan, installed
 from headshear.core.processes import count, gathered, own, summed
@@ -25,6 +25,8 @@ from headshear.core.walker import embed, final_hidden
 
 # Held-out checks in one run. Each also saves the state that a killed run resumes from.
 _CHECKS = 4
+# An attention layer's own error gives a far less noisy gradient than the divergence does, and so counts for more.
+_ATTENTION_WEIGHT = 10.0
 
 
 class Recover(Options):
@@ -39,38 +41,7 @@ class Recover(Options):
     method: Literal["auto", "weights", "lora"] = "auto"
     rank: Count = 16
     # The first step, as a share of the one that is best for its own windows. It falls linearly to 0.
-    step_size: Annotated[float, Field(gt=0, le=2)] = 0.5
-
-
-class Teacher:
-    """The original's predictions, taken before any edit, so that training needs no second model."""
-
-    def __init__(self, model: Model, calibrator: Calibrator) -> None:
-        fitted, held_out = hold_out(calibrator.windows(model))
-        windows = torch.cat([calibrator.widened(model, fitted, by_default=True), held_out])
-        everything = predict(model, windows, calibrator.compute, phase="Recording the original")
-        self.training, self.held_out = (
-            replace(everything, windows=everything.windows[part], hidden=everything.hidden[part])
-            for part in (slice(-len(held_out)), slice(-len(held_out), None))
-        )
-        self.key = calibrator.key(model, windows)
-        self.parameters = list(model.parameters())
-
-
-@torch.no_grad()
-def divergence_and_gradient(head: Head, hidden: Tensor, teacher: Predictions, window: int) -> tuple[float, Tensor]:
-    """The mean KL(teacher || student) over a window's states [targets, hidden], and its gradient at them."""
-    total, gradient = 0.0, torch.empty_like(hidden)
-    for rows in head.chunks(len(hidden)):
-        logits = head.logits(hidden[rows])
-        ours, theirs = logits.log_softmax(-1), teacher.head.log_probabilities(teacher.hidden[window, rows])
-        wanted = theirs.exp()
-        total += float(theirs.sub_(ours).mul_(wanted).sum())
-        errors = ours.exp_().sub_(wanted)
-        if head.softcap is not None:
-            errors *= 1 - (logits / head.softcap) ** 2
-        gradient[rows] = errors.to(head.dtype) @ head.weight
-    return total / len(hidden), gradient / len(hidden)
+    step_size: Annotated[float, Field(gt=0, le=2)] = 0.8
 
 
 def _held_out_divergence(model: Model, teacher: Teacher, compute: Compute) -> float:
@@ -129,17 +100,24 @@ def _train(model: Model, teacher: Teacher, options: Recover, compute: Compute, r
     order = torch.randperm(len(teacher.training.windows), generator=torch.Generator().manual_seed(compute.seed))
     checks = {options.steps * part // _CHECKS for part in range(1, _CHECKS + 1)}
     head = Head.of(model)
+    matched = [layer.index for layer in layers_of(model) if any(p.requires_grad for p in layer.attention.parameters())]
 
     def loss_on(window: int) -> float:
-        hidden = final_hidden(model, embed(model, teacher.training.windows[window, None].to(model.device)))[0, :-1]
+        with recording_attention(model) as calls:
+            hidden = final_hidden(model, embed(model, teacher.training.windows[window, None].to(model.device)))[0, :-1]
         loss, gradient = divergence_and_gradient(head, hidden.detach(), teacher.training, window)
         require_finite(gradient, "The recovery gradient", head.dtype)
         if torch.is_grad_enabled():
             accelerator.backward((hidden * gradient).sum() / options.batch)
+        for index in matched:
+            error = _ATTENTION_WEIGHT * teacher.attention_error(index, calls[index])
+            loss += error.item()
+            if torch.is_grad_enabled():
+                accelerator.backward(error / options.batch)
         return loss
 
     def mean_loss(windows: list[int]) -> float:
-        """The windows' divergence. Where gradients are enabled, they are left in the matrices."""
+        """The windows' loss. Where gradients are enabled, they are left in the matrices."""
         losses = gathered([loss_on(window) for window in own(windows)])
         if torch.is_grad_enabled():
             for matrix in run.matrices.values():
@@ -174,7 +152,7 @@ def recovery_plan(model: Model, teacher: Teacher, options: Recover, compute: Com
     before = _held_out_divergence(model, teacher, compute)
     path = cache_path("recovery", teacher.key | {"student": model_digest(model), "options": options.model_dump()})
     trained, rank = _what_to_train(model, teacher, options)
-    with training(model, trained, rank, dtype, compute.seed) as student:
+    with cast(teacher.modules, dtype, torch.float32), training(model, trained, rank, dtype, compute.seed) as student:
         run = _Run(student, path, before)
         _train(model, teacher, options, compute, run)
         for name, values in run.best.items():

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headshear.compress.calibration import Calibrator
-from headshear.compress.recovery import Teacher, recovery_plan
+from headshear.compress.recovery import recovery_plan
+from headshear.compress.teacher import Teacher
 from headshear.core.anatomy import Model, part_sizes, require_supported, tensor_bytes
 from headshear.core.errors import InputError, RunError
 from headshear.core.plans import install, require_resident, snapshot
