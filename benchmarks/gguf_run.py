@@ -1,6 +1,6 @@
 """A --stock checkpoint and its original in llama.cpp: converted to GGUF, quantised, scored and timed.
 
-python benchmarks/llama_cpp.py STOCK_FOLDER --converter convert_hf_to_gguf.py [--programs FOLDER]
+python benchmarks/gguf_run.py STOCK_FOLDER --converter convert_hf_to_gguf.py [--programs FOLDER]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Prefill and decoding of a reloaded checkpoint against its original, with stock transformers alone.
 
-python benchmarks/inference_speed.py FOLDER [--prefill 1.15] [--decoding 1.05]
+python benchmarks/inference_speed.py FOLDER [--prefill 1.15] [--decoding 1.05] [--dtype float32]
 """
 
 import argparse
@@ -15,6 +15,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder")
 parser.add_argument("--prefill", type=float, help="also time prefill, and count this speed-up as met")
 parser.add_argument("--decoding", type=float, default=0.95, help="the least speed-up that counts as met")
+parser.add_argument("--dtype", default="auto", help="by default the checkpoint's own")
 arguments = parser.parse_args()
 
 prompt = torch.randint(1000, 40_000, (1, 512), generator=torch.Generator().manual_seed(0))
@@ -30,7 +31,8 @@ def decoding(model):
     model.generate(start, attention_mask=torch.ones_like(start), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
 
 
-models = [AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in (MODEL, arguments.folder)]
+load = partial(AutoModelForCausalLM.from_pretrained, trust_remote_code=True, dtype=arguments.dtype)
+models = [load(MODEL), load(arguments.folder)]
 figures = {}
 for work, rounds in [(prefill, 9)] * bool(arguments.prefill) + [(decoding, 41)]:
     for model in models:

@@ -99,3 +99,9 @@ def test_both_tasks_run_from_the_command_line_against_a_baseline(tiny, tmp_path)
     assert all(score["change"]["value"] == 0 for score in results["scores"].values())
     page = (tmp_path / "out" / "report.html").read_text()
     assert all(text in page for text in ("Change from the original", "Passkey loss, original", "No passkey was found"))
+
+
+@pytest.mark.parametrize("written", ["64, 128", [64, 128], (64, 128)])
+def test_a_list_option_may_be_written_in_any_usual_way(written):
+    task = Passkey(lengths=written, depths="0,0.5")
+    assert (task.lengths, task.depths) == ([64, 128], [0, 0.5])

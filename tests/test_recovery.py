@@ -6,10 +6,16 @@ from torch.testing import assert_close
 
 import headshear as hs
 from headshear.compress import recovery
+from headshear.compress.calibration import Calibrator
 from headshear.compress.optimizer import KroneckerDescent
+from headshear.compress.teacher import Teacher
+from headshear.core.anatomy import Layer
+from headshear.core.attention_calls import recording_attention
 from headshear.core.logits import Head, Predictions
+from headshear.core.options import Compute
+from headshear.core.runtime.families import FAMILIES
 
-from support import apply, logits, tiny_model
+from support import CALIBRATION, apply, logits, tiny_model, tiny_tokenizer
 
 TEXT = hs.Calibration(text="pydoc", samples=24, seq_len=96, sampled=0)
 EDITS = {
@@ -32,6 +38,30 @@ def test_the_chunked_gradient_is_autograds(softcap):
     value, gradient = recovery.divergence_and_gradient(head, ours.detach(), Predictions(None, theirs, head), 0)
     assert value == pytest.approx(loss.item())
     assert_close(gradient, torch.autograd.grad(loss, ours)[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_teachers_attention_stays_the_stock_one_after_edits(family):
+    model = tiny_model(family)
+    teacher = Teacher(model, Calibrator(CALIBRATION, tiny_tokenizer(), Compute()))
+
+    def first_layer():
+        """Its input is the same under any edit."""
+        outputs = []
+        hook = Layer(model, 0).attention.register_forward_hook(lambda *seen: outputs.append(seen[2][0]))
+        with hook, recording_attention(model) as calls:
+            logits(model, teacher.held_out.windows[:1], use_cache=False)
+        return outputs[0], teacher.attention_error(0, calls[0]).item()
+
+    original, error = first_layer()
+    assert error == pytest.approx(0, abs=1e-10)
+    apply(model, hs.Rope(angle=0.5, gain=2.0), hs.LowRank(targets="attention", method="svd"), hs.TopN(n=3))
+    edited, error = first_layer()
+    errors = (edited - original)[0]
+    assert error == pytest.approx(
+        torch.trace(errors @ teacher.metrics[0] @ errors.T).item() / len(errors) / 2, rel=1e-3
+    )
+    assert error > 1e-6
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,19 @@ class Planner:
     units: list[Unit]
     windows: Tensor | None
     moments: dict[str, Tensor] | None
+    uniform: bool
 
     @classmethod
     def prepare(
-        cls, model: Model, calibrator: Calibrator, offers: Offers, weighting: Weighting, windows: Tensor | None
+        cls,
+        model: Model,
+        calibrator: Calibrator,
+        offers: Offers,
+        weighting: Weighting,
+        windows: Tensor | None,
+        uniform: bool,
     ) -> "Planner":
-        """`windows` may be None for the svd weighting alone, which measures nothing."""
+        """`windows` may be None for the svd weighting alone. `uniform` takes the same share from every unit."""
         sites = list(dict.fromkeys(site_of(index, name) for index, name in offers))
         key = calibrator.key(model, windows) | {"weighting": weighting}
         plan_key = key | {"offers": list(offers.items())}
@@ -54,19 +61,19 @@ class Planner:
                 make_unit(Layer(model, index), name, moments, savings)
                 for (index, name), savings in track(offers.items(), "Decomposing")
             ]
-            if weighting == "fisher" and any(len(unit.sizes) > 1 for unit in units):
+            if weighting == "fisher" and not uniform:
                 assert windows is not None
                 probes = cached("probes", plan_key, lambda: probe_units(model, units, windows, calibrator.compute))
                 units = [
                     corrected(unit, *probe) for unit, probe in zip(units, probes["divergences"].tolist(), strict=True)
                 ]
-            return cls(model, calibrator, weighting, units, windows, moments)
+            return cls(model, calibrator, weighting, units, windows, moments, uniform)
 
-        return calibrator.remember(plan_key | {"object": id(model)}, decompose)
+        return calibrator.remember(plan_key | {"object": id(model), "uniform": uniform}, decompose)
 
-    def for_budget(self, budget: int, drift: bool, uniform: bool) -> Plan:
+    def for_budget(self, budget: int, drift: bool) -> Plan:
         curves = [unit.curve for unit in self.units]
-        if not uniform:
+        if not self.uniform:
             return self.for_options(allocate(curves, budget), drift)
         sizes = [unit.layer.size(unit.name) for unit in self.units]
         return self.for_options(allocate_uniformly(curves, sizes, budget), drift)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from headshear.compress.optimizer import KroneckerDescent
 from headshear.compress.teacher import Teacher, divergence_and_gradient
@@ -93,14 +93,14 @@ class _Run:
         return self.checks[-1][0]
 
 
-def _train(model: Model, teacher: Teacher, options: Recover, compute: Compute, run: _Run) -> None:
+def _train(model: Model, teacher: Teacher, options: Recover, compute: Compute, run: _Run, matched: list[int]) -> None:
+    """`matched` lists the layers whose attention is also compared with the original's."""
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=model.device.type == "cpu", device_placement=False)
     order = torch.randperm(len(teacher.training.windows), generator=torch.Generator().manual_seed(compute.seed))
     checks = {options.steps * part // _CHECKS for part in range(1, _CHECKS + 1)}
     head = Head.of(model)
-    matched = [layer.index for layer in layers_of(model) if any(p.requires_grad for p in layer.attention.parameters())]
 
     def loss_on(window: int) -> float:
         with recording_attention(model) as calls:
@@ -145,6 +145,10 @@ def _what_to_train(model: Model, teacher: Teacher, options: Recover) -> tuple[li
     return list(projections(model)), options.rank
 
 
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
 def recovery_plan(model: Model, teacher: Teacher, options: Recover, compute: Compute) -> Plan:
     """New weights for the edited `model`, or none if no step beat it on held-out text."""
     dtype = pick_dtype(model, compute)
@@ -154,7 +158,9 @@ def recovery_plan(model: Model, teacher: Teacher, options: Recover, compute: Com
     trained, rank = _what_to_train(model, teacher, options)
     with cast(teacher.modules, dtype, torch.float32), training(model, trained, rank, dtype, compute.seed) as student:
         run = _Run(student, path, before)
-        _train(model, teacher, options, compute, run)
+        # Adapters cannot undo a change of RoPE within its own layer, and trying to does harm.
+        matched = [] if rank else [layer.index for layer in layers_of(model) if _is_trained(layer.attention)]
+        _train(model, teacher, options, compute, run, matched)
         for name, values in run.best.items():
             student.matrices[name].data = values
         changes = student.changes() if run.best else {}

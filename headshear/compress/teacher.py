@@ -44,7 +44,7 @@ class Teacher:
         )
         self.key = calibrator.key(model, windows)
         self.parameters = list(model.parameters())
-        self._metrics = _attention_metrics(model, fitted, compute)
+        self.metrics = _attention_metrics(model, fitted, compute)
         with computing(model, pick_dtype(model, compute)), recording_attention(model) as calls, torch.no_grad():
             final_hidden(model, embed(model, fitted[:1].to(model.device)))
         self._attention = {index: call.preserved() for index, call in calls.items()}
@@ -55,7 +55,7 @@ class Teacher:
         with torch.no_grad():
             wanted = self._attention[index].output(call.hidden)
         errors = call.output(call.hidden).float() - wanted.float()
-        return (nn.functional.linear(errors, self._metrics[index].to(errors.device)) * errors).sum(-1).mean() / 2
+        return (nn.functional.linear(errors, self.metrics[index].to(errors.device)) * errors).sum(-1).mean() / 2
 
 
 @torch.no_grad()

@@ -170,8 +170,9 @@ class LowRank(Edit):
                     f"{windows.numel():,} calibration tokens are too few to measure inputs {widest:,} wide. "
                     f"Give at least {4 * widest:,}, and preferably ten times that."
                 )
-        planner = Planner.prepare(model, calibrator, units, self.method, windows)
-        return lambda budget: planner.for_budget(budget, self.drift, uniform=self.stock or self.method != "fisher")
+        uniform = self.stock or self.method != "fisher"
+        planner = Planner.prepare(model, calibrator, units, self.method, windows, uniform)
+        return lambda budget: planner.for_budget(budget, self.drift)
 
     def _plan(self, model: Model, calibrator: Calibrator) -> Plan:
         if self.targets == "all" and family_of(model.config).mlp_output is None:

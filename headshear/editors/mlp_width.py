@@ -55,4 +55,5 @@ class MlpWidth(Edit):
         if not offers:
             return Plan()
         windows = calibrator.widened(model, calibrator.windows(model), by_default=True)
-        return Planner.prepare(model, calibrator, offers, "fisher", windows).for_options([1] * len(offers), self.drift)
+        planner = Planner.prepare(model, calibrator, offers, "fisher", windows, uniform=True)
+        return planner.for_options([1] * len(offers), self.drift)
