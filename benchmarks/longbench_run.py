@@ -46,11 +46,7 @@ def point(label, row):
 def figure(rows):
     label = f"LongBench overall ({rows['unedited']['scores'][OVERALL]['n']} rows, 95% interval)"
     series = [point(name, row) for name, row in rows.items()]
-    # Room on the right for the last point's label.
-    limits = (-3.0, 15 + max(line.x[0] for line in series))
-    return to_svg(
-        Chart("Savings against accuracy", "Q/K parameters removed (%)", label, series, x_limits=limits, from_zero=True)
-    )
+    return to_svg(Chart("Savings against accuracy", "Q/K parameters removed (%)", label, series, from_zero=True))
 
 
 def main():

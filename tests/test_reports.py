@@ -13,10 +13,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 
 from headshear.evaluate.reports.blocks import Chart, HeatMap, Report, Section, Series, Table, Text
 from headshear.evaluate.reports.markdown import escape, table_to_markdown, to_markdown
 from headshear.evaluate.reports.page import to_html
+from headshear.evaluate.reports.point_labels import spread_labels
 from headshear.evaluate.reports.spreadsheet import table_to_csv
 from headshear.evaluate.reports.summaries import score_highlights
 from headshear.evaluate.scores import Score
@@ -126,6 +128,16 @@ def test_a_browser_draws_the_page_whole_on_a_narrow_screen(page, tmp_path):
         "styled": "grid",
         "outside": [],
     }
+
+
+def test_labels_of_coinciding_points_stay_apart_and_inside_the_axes():
+    axes = Figure(layout="constrained").add_subplot(xlim=(0, 1), ylim=(0, 1))
+    points = [(0.5, 0.5)] * 5 + [(0.01, 0.99), (0.99, 0.01)]
+    labels = [axes.annotate("label", point, (0, 0), textcoords="offset points", fontsize=7.5) for point in points]
+    spread_labels(axes)
+    boxes = [label.get_window_extent() for label in labels]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(points)
+    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
 
 
 def test_highlights_give_the_change_where_there_is_one():

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from headshear.evaluate.reports.blocks import Chart, HeatMap, Series
+from headshear.evaluate.reports.point_labels import spread_labels
 
 # Okabe and Ito's palette, which readers with a colour-vision deficiency can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
@@ -59,7 +60,7 @@ def _draw_series(axes: Any, series: Series, index: int) -> Any:
         else:
             axes.fill_between(series.x, series.low, series.high, color=colour, alpha=0.15, linewidth=0)
     for label, x, y in zip(series.labels or (), series.x, series.y, strict=False):
-        axes.annotate(label, (x, y), xytext=(-6, 4), textcoords="offset points", ha="right", fontsize=7.5, color=colour)
+        axes.annotate(label, (x, y), xytext=(0, 0), textcoords="offset points", fontsize=7.5, color=colour)
     return axes.plot(series.x, series.y, linestyle=line, marker=marker, markersize=4, linewidth=1.5, color=colour)[0]
 
 
@@ -98,6 +99,7 @@ def _draw_chart(axes: Any, chart: Chart) -> None:
         columns = max(1, min(4, _LEGEND_CHARACTERS // (max(map(len, names)) + 10)))
         axes.figure.legend([line for line, _ in entries], names, loc="outside lower center", ncols=columns, fontsize=8)
         axes.figure.set_figheight(_HEIGHT + _ROW * math.ceil(len(names) / columns))
+    spread_labels(axes)
 
 
 def _write_values(axes: Any, image: Any, values: Any) -> None:
