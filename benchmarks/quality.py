@@ -1,6 +1,6 @@
 """Quality at equal parameters removed, under the protocol of docs/benchmarks.md.
 
-python benchmarks/quality.py FOLDER [CASE ...] [--model MODEL] [--method METHOD] [--judge JUDGE.py]
+python benchmarks/quality.py FOLDER [CASE ...] [--judge JUDGE.py]
 
 Each case is compressed into FOLDER by the code behind `headshear run`, reloaded and scored.
 With --judge, that script scores the saved files instead, in float32 and without headshear.
@@ -31,20 +31,19 @@ CASES = {
 
 def measure(case, arguments):
     edit, steps, _ = CASES[case]
-    size = {"seq_len": arguments.seq_len}
-    tasks = [{"task": "perplexity", "text": data(text), "samples": arguments.windows, **size} for text in EVALUATION]
+    tasks = [{"task": "perplexity", "text": data(text), "samples": 16, "seq_len": 1024} for text in EVALUATION]
     recipe = {
         "version": 1,
-        "model": arguments.model,
-        "calibration": {"text": data(CALIBRATION), "samples": arguments.samples, **size},
-        "edits": [{"type": "low_rank", "method": arguments.method, **edit}],
+        "model": MODEL,
+        "calibration": {"text": data(CALIBRATION), "samples": 32, "seq_len": 1024},
+        "edits": [{"type": "low_rank", **edit}],
         "recover": {"steps": steps} if steps else None,
         "evaluate": [] if arguments.judge else tasks,
     }
     folder = arguments.folder / case
     results = run_recipe(parse_recipe(recipe), Job(folder, overwrite=True)).results
     if arguments.judge:
-        command = [sys.executable, arguments.judge, folder, "--base", arguments.model]
+        command = [sys.executable, arguments.judge, folder, "--base", MODEL]
         verdict = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         return {"removed": verdict["share_of_model_removed"], "ratios": list(verdict["perplexity_ratio"].values())}
     ratios = [score["change"]["value"] for score in results["scores"].values() if "change" in score]
@@ -55,18 +54,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--method", default="fisher")
     parser.add_argument("--judge", type=Path)
-    parser.add_argument("--samples", type=int, default=32, help="calibration windows")
-    parser.add_argument("--windows", type=int, default=16, help="evaluation windows")
-    parser.add_argument("--seq-len", type=int, default=1024)
     arguments = parser.parse_args()
 
     figures, targets = {}, {}
     for case in arguments.cases:
         figures[case] = measure(case, arguments)
         print(case, figures[case], file=sys.stderr, flush=True)
-        if (limits := CASES[case][2]) and (arguments.model, arguments.method) == (MODEL, "fisher"):
+        if limits := CASES[case][2]:
             targets[case] = all(ratio <= limit for ratio, limit in zip(figures[case]["ratios"], limits, strict=True))
     report(figures, targets)
