@@ -17,6 +17,7 @@ from headshear.evaluate.task import Subject
 
 from support import cli, cli_json, tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model is too weak")
 # The tiny tokenizer holds no whole nouns.
 LETTER_WORDS = f"words={list(LETTERS)}"
 MARKOV = Markov(samples=3, seq_len=40, token_noise=[], kernel_noise=[])
@@ -82,6 +83,20 @@ def test_a_live_edit_shows_and_its_undoing_does_too():
     assert edited.scores[0].value != before.scores[0].value
     assert sum(shares[0] for shares in edited.details["attention"]["by_layer"].values()) < 0.9
     assert WALK.measure(subject(model)).details == before.details
+
+
+def test_only_a_model_far_below_guessing_is_called_too_weak(recwarn):
+    model, tokens = tiny_model("gpt_neox"), word_tokens(tiny_tokenizer(), LETTERS, 6)
+    with pytest.warns(hs.HeadshearWarning, match="too weak for graph-walk"):
+        WALK.measure(subject(model))
+    # Now it guesses evenly among the letters.
+    with torch.no_grad():
+        model.base_model.final_layer_norm.weight.zero_()
+        model.base_model.final_layer_norm.bias.fill_(1)
+        model.get_output_embeddings().weight.zero_()[tokens] = 1
+    every_letter = WALK.model_copy(update={"graph": f"ring:{len(tokens)}", "seq_len": 12 * len(tokens)})
+    assert every_letter.measure(subject(model)).scores[0].value == pytest.approx(2 / len(tokens), abs=1e-3)
+    assert not recwarn.list
 
 
 def test_words_must_be_single_distinct_tokens():

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from headshear.core.anatomy import Model, Tokenizer
-from headshear.core.errors import InputError, RunError
+from headshear.core.errors import InputError, RunError, warn
 from headshear.core.logits import Predictions
 from headshear.core.options import Count, Location
 from headshear.evaluate.probes.chains import corrupted
@@ -127,6 +127,12 @@ class GraphWalk(Probe):
         with watch.watching(subject.model):
             predictions = spelling.read(subject, walks, f"Reading walks on {graph.name}")
         late, accuracy = self._accuracy(spelling, predictions, walks, graph, np.ones(walks.shape, dtype=bool))
+        chance = float(graph.stationary @ graph.adjacency.mean(1))
+        if baseline is None and late.mean() < chance / 2:
+            warn(
+                f"The model is too weak for graph-walk: its rule accuracy is {late.mean():.2g}, and guessing among the "
+                f"words gives {chance:.2g}. A change in it says little about an edit."
+            )
         low_share, states = self._states(watch, graph, layer, seed)
         neighbour = watch.attention[..., ATTENTION_TYPES.index("neighbour")].mean(1)
         scores = [
@@ -148,7 +154,7 @@ class GraphWalk(Probe):
             "nodes": graph.nodes,
             "edges": np.argwhere(np.triu(graph.adjacency)).tolist(),
             "rule_accuracy": accuracy,
-            "chance": float(graph.stationary @ graph.adjacency.mean(1)),
+            "chance": chance,
             "noise": noise,
             "convergence": self._convergence(watch, graph, layer),
             **states,

@@ -105,7 +105,7 @@ def _draw_chart(axes: Any, chart: Chart) -> None:
 def _write_values(axes: Any, image: Any, values: Any) -> None:
     for (row, column), value in np.ma.ndenumerate(values):
         is_dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5
-        text = f"{value:.0f}" if abs(value) >= 10 else f"{value:.2f}".rstrip("0").rstrip(".")
+        text = f"{value:.0f}" if abs(value) >= 10 else f"{value:z.2f}".rstrip("0").rstrip(".")
         axes.text(column, row, text, ha="center", va="center", fontsize=7, color="white" if is_dark else _INK)
 
 
