@@ -54,7 +54,7 @@ def main():
     parser.add_argument("edited", nargs="*", metavar="LABEL=FOLDER")
     parser.add_argument("--original", default=ORIGINAL)
     parser.add_argument("--tasks", default=TASKS)
-    parser.add_argument("--limit", type=int, default=6, help="rows of each task")
+    parser.add_argument("--limit", type=int, default=13, help="rows of each task")
     parser.add_argument("--max-length", type=int, default=1536)
     parser.add_argument("--figure", type=Path, default=FIGURE)
     options = parser.parse_args()
