@@ -15,7 +15,7 @@ def type_counts(types: dict[str, str]) -> str:
 
 
 def type_blocks(types: dict[str, str], suffix: str = "") -> list[Block]:
-    """`types` is by parameter name. The map leaves grey what has none of our block types."""
+    """`types` is by parameter name."""
     layers: dict[int, dict[str, str]] = {}
     summary: list[list[Cell]] = []
     for name, kind in types.items():
@@ -27,7 +27,8 @@ def type_blocks(types: dict[str, str], suffix: str = "") -> list[Block]:
     summary += [[part, type_counts({str(i): row[part] for i, row in layers.items() if part in row})] for part in parts]
     bits = [[_BITS.get(row.get(part, "")) for row in layers.values()] for part in parts]
     rows: list[list[Cell]] = [[index, *map(row.get, parts)] for index, row in layers.items()]
-    maps = [HeatMap(f"Bits a weight{suffix}", "layer", "matrix", bits, "Scales included.", y_ticks=parts)]
+    note = "Scales included. Grey marks a matrix that has none of headshear's block types, or that a layer lacks."
+    maps = [HeatMap(f"Bits a weight{suffix}", "layer", "matrix", bits, note, y_ticks=parts)]
     return [
         Table(f"Types{suffix}", ["Matrix", "Type, and in how many layers"], summary, detail=bool(suffix)),
         *(maps if any(map(any, bits)) else []),
