@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -25,6 +26,13 @@ def _session_cache(tmp_path_factory):
         patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Every job collects garbage, which would otherwise search all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
