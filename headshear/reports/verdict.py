@@ -39,7 +39,9 @@ def _saved(savings: Record) -> str:
 def _parts(scores: Record) -> Iterator[tuple[str, str, Record]]:
     """(metric, what it was measured on, score) of each headline score that was compared with the original's."""
     for name, score in scores.items():
-        if score["headline"] and score.keys() & {"baseline", "unedited"}:
+        # A suite speaks through its overall score: its parts have few rows each.
+        is_part = (overall := f"{name.partition('/')[0]}/overall") in scores and name != overall
+        if score["headline"] and not is_part and score.keys() & {"baseline", "unedited"}:
             found = re.fullmatch(r"(.+?) \((.+)\)", name)
             yield (found[1], found[2], score) if found else (name, "", score)
 
@@ -58,6 +60,8 @@ def _clause(metric: str, source: str, score: Record) -> str:
         return f"in chat it picks the original's next token {after:.0%} of the time"
     if metric in _RISE_IN_FAULTS:
         return f"{after:.0%} of its answers {metric.removeprefix('answers that ')} (the original's: {before:.0%})"
+    if metric.endswith("/overall"):
+        metric = f"the overall {metric.removesuffix('/overall')} score"
     return f"{metric}{on} goes from {format_cell(before)} to {format_cell(after)}"
 
 

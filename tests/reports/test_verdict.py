@@ -26,6 +26,12 @@ def test_a_mild_cut_has_two_sentences():
     assert "unknown" in verdict({})["cost"]
 
 
+def test_a_suite_speaks_through_its_overall_score():
+    overall = paired("longbench/overall", [40, 20], [20, 36], "higher")
+    found = verdict(overall | paired("longbench/code", [40, 41], [20, 21], "higher"))
+    assert (found["cost"], found["caution"]) == ("The overall longbench score goes from 30 to 28.", None)
+
+
 @pytest.mark.parametrize(
     ("scores", "cause"),
     [
