@@ -21,7 +21,7 @@ from judge import DATA, first_windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PASSAGES, SIZE, SLOT = 10, 24, 64
-EARLY = torch.arange(0, 1024, 4)
+EARLY = torch.arange(1024)
 
 
 def planted(tokenizer, file: Path, count: int, length: int, seed: int) -> list[tuple[torch.Tensor, ...]]:

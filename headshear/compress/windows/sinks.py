@@ -15,7 +15,9 @@ from headshear.compress.windows.queries import Queries
 
 _TILE = 64
 # Of descent, each on one tile, which a short text visits only so often.
-_STEPS, _VISITS, _RATE = 150, 8, 0.07
+_STEPS, _VISITS, _RATE = 200, 8, 0.07
+# Most texts are shorter than the context, so a tile within the first window is drawn this much more often.
+_EARLY_WEIGHT = 3
 # The distance at which attention typically looks, as a share of the window.
 _TYPICAL_REACH = 0.4
 
@@ -120,12 +122,13 @@ class SinkFit:
     def refine(self, seed: int) -> None:
         """This also weighs the start of a text, where the real first token is in view beside its stand-in."""
         steps, draw = min(_STEPS, _VISITS * len(self.tiles)), random.Random(seed)
+        odds = [_EARLY_WEIGHT if tile.source.positions[tile.rows][0] < self.size else 1 for tile in self.tiles]
         optimizer = torch.optim.Adam([part.requires_grad_() for part in self.state], _RATE, (0.9, 0.99), 1e-30)
         with torch.enable_grad():
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
                 optimizer.zero_grad()
-                self._loss(draw.choice(self.tiles)).backward()
+                self._loss(*draw.choices(self.tiles, odds)).backward()
                 optimizer.step()
         self.state = [part.detach() for part in self.state]
 
