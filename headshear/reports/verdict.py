@@ -53,7 +53,9 @@ def _clause(metric: str, source: str, score: Record) -> str:
         f" on {source}" * bool(source),
     )
     if metric == "perplexity":
-        return f"perplexity{on} {'rises' if after >= before else 'falls'} by {abs(after / before - 1):.1%}"
+        if not (change := round(after / before - 1, 3)):
+            return f"perplexity{on} is unchanged"
+        return f"perplexity{on} {'rises' if change > 0 else 'falls'} by {abs(change):.1%}"
     if metric == _KL:
         return f"the KL to the original{on} is {after:.2g} nats"
     if metric == _AGREEMENT:
@@ -62,7 +64,8 @@ def _clause(metric: str, source: str, score: Record) -> str:
         return f"{after:.0%} of its answers {metric.removeprefix('answers that ')} (the original's: {before:.0%})"
     if metric.endswith("/overall"):
         metric = f"the overall {metric.removesuffix('/overall')} score"
-    return f"{metric}{on} goes from {format_cell(before)} to {format_cell(after)}"
+    old, new = format_cell(before), format_cell(after)
+    return f"{metric}{on} stays at {new}" if old == new else f"{metric}{on} goes from {old} to {new}"
 
 
 def _is_alarming(metric: str, score: Record) -> bool:

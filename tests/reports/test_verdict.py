@@ -26,6 +26,11 @@ def test_a_mild_cut_has_two_sentences():
     assert "unknown" in verdict({})["cost"]
 
 
+def test_no_change_is_not_called_one():
+    scores = paired("perplexity (a)", [2, 3], [2, 2.9999], exponential=True) | paired("accuracy", [1], [1], "higher")
+    assert verdict(scores)["cost"] == "Perplexity on a is unchanged, and accuracy stays at 1."
+
+
 def test_a_suite_speaks_through_its_overall_score():
     overall = paired("longbench/overall", [40, 20], [20, 36], "higher")
     found = verdict(overall | paired("longbench/code", [40, 41], [20, 21], "higher"))
