@@ -27,7 +27,7 @@ def _change(size: Record) -> str:
 def _saved(savings: Record) -> str:
     parameters, weights, cache = savings["parameters"], savings["bytes"], savings.get("cache_bytes", {})
     parts = []
-    if share := weights["share_removed"]:
+    if round(share := weights["share_removed"], 3):
         parts.append(f"the weights go {_change(weights)} ({abs(share):.1%} {'less' if share > 0 else 'more'})")
     if parameters["share_removed"] > 0 and abs(parameters["share_removed"] - share) > 0.005:
         parts.append(f"{parameters['share_removed']:.1%} of the parameters are gone")

@@ -29,6 +29,8 @@ def test_a_mild_cut_has_two_sentences():
 def test_no_change_is_not_called_one():
     scores = paired("perplexity (a)", [2, 3], [2, 2.9999], exponential=True) | paired("accuracy", [1], [1], "higher")
     assert verdict(scores)["cost"] == "Perplexity on a is unchanged, and accuracy stays at 1."
+    biases = {"parameters": size_change(10**6, 10**6 + 1), "bytes": size_change(10**6, 10**6 + 2)}
+    assert verdict(scores, savings=biases)["saved"] == "The model keeps its size."
 
 
 def test_a_suite_speaks_through_its_overall_score():
