@@ -67,12 +67,23 @@ def require(holds, what):
         raise Wrong(what)
 
 
+def copied(model):
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def equals_stock(found, model):
+    """Under either of transformers' forms of attention: in a deep random model their roundings drift apart."""
+    if gap(found, logits(model)) < 1e-4:
+        return True
+    (eager := copied(model)).set_attn_implementation("eager")
+    return gap(found, logits(eager)) < 1e-4
+
+
 def edited(model, *edits, samples=2, **options):
     characters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters)
     calibration = hs.Calibration(text=TEXT, samples=samples, seq_len=48, sampled=0)
-    shared = {id(parameter): parameter for parameter in model.parameters()}
-    return hs.apply(copy.deepcopy(model, shared), list(edits), tokenizer=tokenizer, calibration=calibration, **options)
+    return hs.apply(copied(model), list(edits), tokenizer=tokenizer, calibration=calibration, **options)
 
 
 def require_reloads(model):
@@ -133,7 +144,7 @@ def try_rope(model):
 
 
 def try_top_n(model):
-    require(gap(logits(edited(model, hs.TopN(n=20))), logits(model)) < 1e-4, "keeping every key changed it")
+    require(equals_stock(logits(edited(model, hs.TopN(n=20))), model), "keeping every key changed it")
     one = edited(model, hs.TopN(n=1))
     require(gap(logits(one), logits(model)) > 1e-5, "nothing changed")
     require(gap(logits(one, TOKENS[:, :10]), logits(one)[:, :10]) < 1e-4, "the future reaches the past")
