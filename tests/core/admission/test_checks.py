@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
@@ -13,6 +14,7 @@ from headshear.core.admission.edits import obstacle, obstacles
 from headshear.core.execution.generation import Request, generate
 from headshear.core.models import description
 from headshear.core.models.changes import gains
+from headshear.core.models.describing import miniatures
 from headshear.core.runtime import attention, rotary, top_n
 
 from support import apply, cli, cli_json, logits, save_tiny, tiny_model, tokens
@@ -158,3 +160,9 @@ def test_admission_leaves_the_callers_random_numbers_and_modes_alone():
 def test_an_edit_is_refused_where_it_would_mean_nothing(family, edit, message):
     with pytest.raises(hs.InputError, match=message):
         apply(tiny_model(family), edit)
+
+
+def test_a_config_that_stays_large_is_not_tried_even_if_its_layers_are_alike():
+    config = LlamaConfig(hidden_size=2048, intermediate_size=64, num_hidden_layers=80, vocab_size=128)
+    with pytest.raises(ValueError, match=r"it would have 1,374,\d{3},\d{3} parameters"):
+        miniatures.original_miniature(miniatures.config_text(config))

@@ -20,7 +20,8 @@ from headshear.core.models.describing.structure import read_structure
 from headshear.core.runtime.families import default_attention, stock_class, stock_config, stock_type, text_config
 
 Result = TypeVar("Result")
-_MOST_PARAMETERS = 100_000_000
+# Of distinct values, and in all: a check that takes gradients or edits every layer unshares them.
+_MOST_PARAMETERS, _MOST_SHARED = 100_000_000, 1_000_000_000
 _INDEX = re.compile(r"\.\d+")
 # These change with saving, loading and editing, and not with what the stock model is.
 _INCIDENTAL = {NAME_KEY, "architectures", "auto_map", "transformers_version", "dtype", "headshear"}
@@ -98,10 +99,9 @@ def original_miniature(text: str) -> Any:
     }
     # The layers of one that is still large share their values.
     is_large, drawn = sum(sizes.values()) > _MOST_PARAMETERS // 4, dict[Any, Tensor]()
-    if (
-        size := sum({(_INDEX.sub("", name), key): size for (name, key), size in sizes.items()}.values())
-    ) > _MOST_PARAMETERS:
-        raise ValueError(f"it would have over {size:,} parameters")
+    distinct = sum({(_INDEX.sub("", name), key): size for (name, key), size in sizes.items()}.values())
+    if distinct > _MOST_PARAMETERS or sum(sizes.values()) > _MOST_SHARED:
+        raise ValueError(f"it would have {sum(sizes.values()):,} parameters")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         for name, module in model.named_modules():

@@ -23,6 +23,7 @@ _LIMITS = {
     r"linear_num_(value_)?heads|linear_num_key_heads": 2,
     r"mamba_d_state|ssm_state_size|state_size|mamba_chunk_size|chunk_size": 8,
     r"index_pool_size": 64,
+    r"index_num_heads": 2,
     r"mamba_d_ssm": 2 * _HIDDEN,
 }
 _HEAD_COUNT = re.compile(r"(\w+_)?attention_heads(_per_layer)?|num_heads|n_heads?")
