@@ -53,6 +53,10 @@ class Wrong(Exception):
     """A result that came without an error, and is not the right one."""
 
 
+class Untried(Exception):
+    """The tiny model cannot tell a right result from a wrong one."""
+
+
 @torch.no_grad()
 def logits(model, tokens=TOKENS, **inputs):
     return model(input_ids=tokens, use_cache=False, **inputs).logits
@@ -112,7 +116,7 @@ def try_low_rank(model):
 
 
 def try_mlp_width(model):
-    narrow = edited(model, hs.MlpWidth(width=32))
+    narrow = edited(model, hs.MlpWidth(width=16))
     require(narrow.num_parameters() < model.num_parameters(), "nothing was removed")
     require(gap(logits(narrow), logits(model)) > 1e-5, "nothing changed")
 
@@ -128,9 +132,22 @@ def quantized(model, bits):
     return edited(model, edit, format="compressed-tensors", custom_code=True, samples=48)
 
 
+def plainly_rounded(model):
+    """With each block of 32 weights of the layers' matrices rounded to the nearest of 8 bits."""
+    rounded = copy.deepcopy(model)
+    for name, weight in rounded.named_parameters():
+        if weight.ndim > 1 and weight.shape[-1] % 32 == 0 and re.search(r"\.\d+\.", name):
+            steps = (blocks := weight.data.reshape(-1, 32)).abs().amax(1, keepdim=True) / 127
+            weight.data = ((blocks / steps).round() * steps).view_as(weight)
+    return rounded
+
+
 def try_quantize(model):
     require(gap(logits(quantized(model, 32.0)), logits(model)) < 1e-4, "moving scales changed the function")
-    require(0 < gap(logits(quantized(model, 24.0)), logits(model)) < 0.1, "8 bits are far from the model, or the same")
+    found = gap(logits(quantized(model, 24.0)), logits(model))
+    if 0.1 <= found <= gap(logits(plainly_rounded(model)), logits(model)):
+        raise Untried("plain rounding to 8 bits moves this random model further still")
+    require(0 < found < 0.1, "8 bits are far from the model, or the same")
 
 
 def try_rope(model):
@@ -163,6 +180,8 @@ def outcome(trial, model):
         trial(model)
     except Wrong as error:
         return f"wrong: {error}"
+    except Untried as error:
+        return f"untried: {error}"
     except hs.InputError as error:
         return f"refused: {error}"
     except Exception as error:

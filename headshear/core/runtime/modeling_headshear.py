@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 # transformers caches a local checkpoint's code by following these lines, so every file is named here.
 from .attention import IMPLEMENTATION, needs_own_attention, register_attention, require_own_attention
 from .experts import SeparateExperts as SeparateExperts
-from .factored import Down as Down
+from .factored import Factored, HeadFactors, SharedPart, SplitQKV
 from .families import STOCK_NAMES, TYPE_PREFIX, default_attention, stock_class, stock_config, text_config
 from .layers import reshape_layer
 from .layouts import Description
@@ -125,6 +125,16 @@ def _inherit_renames(stock: Any, kind: Any, model_type: str) -> None:
             register_checkpoint_conversion_mapping(name, renames, overwrite=True)
 
 
+def _spare_factored(model: torch.nn.Module) -> None:
+    """Some stock classes fill a projection's matrix from its parent, and a factored projection has none."""
+    for module in model.modules():
+        has_factors = any(
+            isinstance(part, Factored | HeadFactors | SharedPart | SplitQKV) for part in module.children()
+        )
+        if has_factors and not [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            module._is_hf_initialized = True  # type: ignore[assignment]
+
+
 @functools.cache
 def _class(model_type: str, base: bool) -> Any:
     stock: Any = stock_class(model_type, base)
@@ -160,6 +170,7 @@ def _class(model_type: str, base: bool) -> Any:
 
         def initialize_weights(self) -> None:
             """As for the stock class. For custom code transformers would skip buffers that a parent module fills."""
+            _spare_factored(self)
             self.is_custom_code = self.is_remote_code = lambda: False
             try:
                 super().initialize_weights()

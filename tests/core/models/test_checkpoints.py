@@ -48,6 +48,13 @@ def test_stock_classes_refuse_an_edited_model_after_a_plain_save(family, tmp_pat
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
 
 
+@pytest.mark.parametrize("method", ["fisher", "svd"])
+def test_factors_load_where_the_stock_class_fills_projections_from_their_parent(method, tmp_path):
+    model = tiny_model("recurrent_gemma", block_types=["recurrent", "attention"])
+    hs.save(apply(model, hs.LowRank(method=method)), tiny_tokenizer(), tmp_path / "out")
+    assert_close(logits(hs.load(tmp_path / "out")[0]), logits(model))
+
+
 def test_a_missing_weight_is_an_error_and_not_a_random_one(saved):
     tensors = load_file(saved / "model.safetensors")
     del tensors["model.layers.1.self_attn.q_proj.up.weight"]
