@@ -95,7 +95,7 @@ def _report(record: dict[str, Any], evaluation: Evaluation | None) -> Report:
     highlights = [("Size", shown_size(savings["bytes"]["after"]))] if types else []
     if (cache_share := savings.get("cache_bytes", {}).get("share_removed", 0)) > 0:
         highlights.append(("Key-value cache removed", f"{cache_share:.1%}"))
-    if savings["parameters"]["share_removed"] or not highlights:
+    if savings["parameters"]["share_removed"] > 0 or not highlights:
         highlights.append(("Parameters removed", f"{savings['parameters']['share_removed']:.1%}"))
     if savings["targets"]:
         highlights.append(("Of the targets", f"{savings['targets']['share_removed']:.1%}"))

@@ -212,6 +212,7 @@ def test_the_command_writes_a_checkpoint_that_runs_without_headshear(stock, tmp_
     page = (out / "report.html").read_text(encoding="utf-8")
     assert all(title in page for title in ("Recall by distance", "Window of each head", "Slash score of each head"))
     assert "Key-value cache removed" in page
+    assert "Parameters removed" not in page
 
     name, text = json.loads(python_without_headshear(LOAD_ELSEWHERE, out, "stock" if stock else "code"))
     assert name == ("GraniteSWAForCausalLM" if stock else "HeadshearQwen2ForCausalLM")
