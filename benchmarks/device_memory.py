@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import headshear as hs
+from headshear.compress.recovery import optimizer
 from headshear.core.system.disk_cache import mapped
 
 from harness import CALIBRATION, data, report
@@ -95,6 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     sim.install()
     mapped.SMALLEST_SPILL //= SCALE
+    optimizer.WIDEST_FULL_SIDE //= NARROWER
     figures, targets = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         write_model(Path(scratch))

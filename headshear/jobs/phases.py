@@ -6,6 +6,7 @@ The unit is one token's pass through the model. The factors are rough ones from 
 from collections.abc import Sequence
 
 from headshear.compress.calibration import added_windows
+from headshear.compress.solvers.drift import drift_length
 from headshear.core.models.anatomy import MLP, Model
 from headshear.core.models.description import dimensions
 from headshear.core.system.timeline import Phase
@@ -47,14 +48,16 @@ def _editing(edit: Edit, recipe: Recipe, model: Model) -> Phase:
         return Phase(step_title(edit.type), is_bounded=False)
     length, added = window_length(options.seq_len, model), added_windows(options, MLP in parts)
     sampled = [count for count in (options.samples * (options.text in SAMPLED), *added.values()) if count]
-    tokens, units = length * (options.samples + sum(added.values())), dimensions(model).layers * len(parts)
+    windows, layers = options.samples + sum(added.values()), dimensions(model).layers
+    tokens = windows * length
     loops: Loops = [("Sampling", 1.6 * count * length) for count in sampled]
     loops.append(("Calibrating", (3.0 if MLP in parts else 2.1) * tokens))
     if isinstance(edit, Quantize):
         loops.append(("Rounding", 80_000))
     else:
-        loops += [("Decomposing", 30 * units), ("Spot-checking", 200 * units), ("Scoring the spot", 60 * units)]
-        loops += [("Correcting drift", 2.0 * tokens)] * (MLP in parts)
+        loops.append(("Decomposing", 30 * layers * len(parts)))
+        loops += [("Spot-checking", 200 * layers), ("Scoring the spot", 60 * layers)] * ("qk" in parts)
+        loops += [("Correcting drift", 2.0 * windows * drift_length(model, windows, length))] * (MLP in parts)
     return Phase(step_title(edit.type), loops, is_bounded=not getattr(edit, "max_ppl_increase", None))
 
 

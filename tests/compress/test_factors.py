@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from headshear.compress.budget.allocation import Curve, allocate, allocate_uniformly
+from headshear.compress.budget.spot_checks import corrected
+from headshear.compress.budget.units import Option, Unit
 from headshear.compress.measure.moments import Gram, InputMoment, Metric, damped, neuron_dtype
 from headshear.compress.solvers.drift import RidgeFit
 from headshear.compress.solvers.factors import decompose
 from headshear.compress.solvers.narrowing import rank_neurons, refit
 from headshear.core.models.changes.settings import factored_size
+from headshear.core.models.costs import Cost
 
 seeds, sides = st.integers(0, 2**16), st.integers(3, 12)
 
@@ -153,3 +156,21 @@ def test_drift_correction_recovers_a_planted_linear_error():
     # The ridge shrinks it, but must not turn it.
     assert torch.cosine_similarity(found.flatten(), planted.flatten(), 0) > 0.999
     assert 0.5 < found.norm() / planted.norm() < 1
+
+
+def test_drift_correction_adds_little_of_an_error_that_it_cannot_predict():
+    """Plain least squares would add neurons / tokens of the error's power to unseen text, and in every layer."""
+    torch.manual_seed(0)
+    neurons, unseen = torch.randn(2, 4, 128, 64)
+    fit = RidgeFit(32, 64, neurons.device)
+    fit.add(neurons, torch.randn(4, 128, 32), torch.ones(4, 128))
+    assert (unseen @ fit.solve().T).square().mean() < 0.1 * 64 / 512
+
+
+@pytest.mark.parametrize("usual_ratio", [0.3, 1.0, 4.0])
+def test_spot_checks_move_the_budget_among_queries_and_keys_alone(usual_ratio):
+    """Text on which every cut costs more, or less, says nothing against the parts that were not checked."""
+    units = [Unit(None, name, [Option(8, Cost(), 0.02)], None) for name in ("qk", "mlp", "qk", "v", "o", "qk")]
+    checks = torch.tensor([[0.01, 0.01 * usual_ratio * excess] for excess in (1, 5, 0.5)], dtype=torch.float64)
+    errors = [unit.options[0].error for unit in corrected(units, checks)]
+    assert errors == pytest.approx([0.02, 0.02, 0.1, 0.02, 0.02, 0.01])

@@ -67,9 +67,9 @@ def test_estimated_errors_are_close_and_the_chosen_types_are_rounded_as_ever(cac
 def test_spot_checks_do_not_see_the_rounding_of_16_bit_products(cache, monkeypatch):
     """A cut that changes nothing must measure nothing."""
     monkeypatch.setattr(spot_checks, "_MODEL_DIVERGENCE", 1e-12)
-    measured, corrected = [], spot_checks.corrected
+    measured = []
     monkeypatch.setattr(
-        "headshear.compress.budget.planning.corrected", lambda *given: measured.append(given[2]) or corrected(*given)
+        "headshear.compress.budget.planning.corrected", lambda units, checks: measured.extend(checks[:, 1]) or units
     )
     model = tiny_model()
     for layer in model.model.layers:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headshear.compress.budget.allocation import allocate, allocate_uniformly
 from headshear.compress.budget.providers import Provider, decomposed, make_unit
-from headshear.compress.budget.spot_checks import check_units, corrected
+from headshear.compress.budget.spot_checks import check_units, corrected, is_checked
 from headshear.compress.budget.units import UNCHANGED, Budget, Option, Unit, curve_of
 from headshear.compress.calibration import Calibrator
 from headshear.compress.measure.moments import Moments
@@ -65,7 +65,7 @@ class Planner:
         """`windows` may be None for the svd weighting alone. `uniform` takes the same share from every unit."""
         sites = list(dict.fromkeys(provider.site for provider in providers))
         offers = [(provider.layer.index, provider.name, provider.sizes) for provider in providers]
-        key = calibrator.key(model, windows) | {"weighting": weighting, "offers": offers, "checked in": "float32"}
+        key = calibrator.key(model, windows) | {"weighting": weighting, "offers": offers, "checked": "q and k"}
 
         def decompose() -> "Planner":
             moments = None
@@ -73,12 +73,10 @@ class Planner:
                 assert windows is not None
                 moments = cached_moments(model, calibrator, sites, windows, weighting)
             units = _units(model, providers, moments)
-            if weighting == "fisher" and not uniform:
+            if weighting == "fisher" and not uniform and any(map(is_checked, units)):
                 assert windows is not None
                 checks = cached("probes", key, lambda: check_units(model, units, windows))
-                units = [
-                    corrected(unit, *check) for unit, check in zip(units, checks["divergences"].tolist(), strict=True)
-                ]
+                units = corrected(units, checks["divergences"])
             return cls(model, calibrator, weighting, units, windows, moments, uniform)
 
         return calibrator.remember(key | {"object": id(model), "uniform": uniform}, decompose)

@@ -1,8 +1,10 @@
-"""Corrects each unit's estimated errors by one measured KL divergence.
+"""Corrects the estimated errors of Q and K by one measured KL divergence for each unit.
 
-The estimate is local. It misses, for one, that a head whose softmax is saturated has no gradient and can still break.
+The estimate is local: it misses that a head whose softmax is saturated has no gradient and can still break.
+Other parts have no softmax. Their estimates draw on all of the text, and so beat a check on two pieces of it.
 """
 
+import statistics
 from dataclasses import replace
 
 import torch
@@ -22,6 +24,10 @@ from headshear.core.system.progress import track
 _WINDOWS, _TOKENS = 2, 256
 # Each unit is cut as if this much KL were spread over the layers: deep enough to stand clear of rounding noise.
 _MODEL_DIVERGENCE = 0.1
+
+
+def is_checked(unit: Unit) -> bool:
+    return unit.name == "qk"
 
 
 def _checked_option(unit: Unit) -> Option:
@@ -47,11 +53,12 @@ def _final_states(walker: LayerWalker, units: list[Unit], windows: Tensor) -> St
 
 @torch.no_grad()
 def check_units(model: Model, units: list[Unit], windows: Tensor) -> dict[str, Tensor]:
-    """ "divergences" [units, 2]: the estimated and the measured KL when only that unit is cut. Units come by layer."""
+    """ "divergences" [checked units, 2]: the estimated and the measured KL of its cut alone. Units come by layer."""
     windows = windows[:: max(1, len(windows) * 2 // 3)][:_WINDOWS, :_TOKENS]
     # The rounding of 16-bit products adds about as much divergence as the cuts that are measured.
     walker = LayerWalker(model, windows.shape[1], torch.float32)
-    mine = list(own(units))
+    # A process can solve only the units that it decomposed.
+    mine = [unit for unit in own(units) if is_checked(unit)]
     original, *cut = _final_states(walker, mine, windows)
     divergences = []
     with at_the_output(model, walker.dtype):
@@ -70,13 +77,22 @@ def check_units(model: Model, units: list[Unit], windows: Tensor) -> dict[str, T
     return {"divergences": torch.tensor(gathered(divergences), dtype=torch.float64)}
 
 
-def corrected(unit: Unit, estimated: float, measured: float) -> Unit:
+def _bent(unit: Unit, estimated: float, measured: float, usual_ratio: float) -> Unit:
     """The unit with errors through the measured point. An excess is taken to grow with the square of the estimate."""
-    if estimated <= 0 or measured <= 0:
-        return unit
     ratio = measured / estimated
 
     def error(old: float) -> float:
-        return old * min(ratio, 1) + max(ratio - 1, 0) * old**2 / (2 * estimated)
+        return (old * min(ratio, 1) + max(ratio - 1, 0) * old**2 / (2 * estimated)) / usual_ratio
 
     return replace(unit, options=[replace(option, error=error(option.error)) for option in unit.options])
+
+
+def corrected(units: list[Unit], divergences: Tensor) -> list[Unit]:
+    """`divergences` are `check_units`' for those that are checked.
+
+    What all checks share is the doing of their text, and must not shift the budget to the parts that have none.
+    """
+    indices = [index for index, unit in enumerate(units) if is_checked(unit)]
+    checks = {index: pair for index, pair in zip(indices, divergences.tolist(), strict=True) if min(pair) > 0}
+    usual_ratio = statistics.median([measured / estimated for estimated, measured in checks.values()] or [1])
+    return [_bent(unit, *checks[index], usual_ratio) if index in checks else unit for index, unit in enumerate(units)]

@@ -112,7 +112,7 @@ class Reshaping:
             return {str(i): torch.tensor([o.error for o in unit.options]).double() for i, unit in enumerate(units)}
 
         offers = [(provider.layer.index, provider.name, provider.sizes) for provider in self.providers]
-        found = cached("probes", calibrator.key(self.model, windows) | {"errors of": offers}, measure)
+        found = cached("probes", calibrator.key(self.model, windows) | {"unit errors": offers}, measure)
         return [found[str(index)].tolist() for index in range(len(offers))]
 
     def _menu(

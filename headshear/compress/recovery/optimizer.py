@@ -11,8 +11,13 @@ from headshear.core.system.devices import solver_device
 
 _DAMPING = 0.3
 # Wider sides keep only their diagonal, which bounds memory and time on large models.
-_WIDEST_FULL_SIDE = 2048
+WIDEST_FULL_SIDE = 2048
 _REFRESH_EVERY = 8
+
+
+def state_bytes(side: int) -> int:
+    """What the optimiser keeps for one side of a matrix: a moment and its inverse."""
+    return 8 * (side**2 if side <= WIDEST_FULL_SIDE else side)
 
 
 def _is_refresh(count: int) -> bool:
@@ -21,7 +26,7 @@ def _is_refresh(count: int) -> bool:
 
 
 def _side_moment(gradient: Tensor) -> Tensor:
-    return gradient @ gradient.T if len(gradient) <= _WIDEST_FULL_SIDE else gradient.square().sum(1)
+    return gradient @ gradient.T if len(gradient) <= WIDEST_FULL_SIDE else gradient.square().sum(1)
 
 
 def _inverse(moment: Tensor) -> Tensor:

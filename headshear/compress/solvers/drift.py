@@ -22,8 +22,18 @@ from headshear.core.system.options import Compute
 from headshear.core.system.processes import gathered, own, summed
 from headshear.core.system.progress import track
 
-# Shares of the mean and of the own diagonal that pull the correction towards zero.
-_RIDGE = (0.05, 0.05)
+# Shares of the mean and of the own diagonal that pull the correction towards zero, at one token for each neuron.
+# Most of the drift cannot be predicted, and every layer that overfits it adds to it.
+_RIDGE = (2.4, 24.0)
+_NORM_RIDGE = 0.05
+# Past both of these, more of each window costs time and gains next to nothing.
+_ENOUGH_LENGTH, _ENOUGH_TOKENS_PER_NEURON = 512, 16
+
+
+def drift_length(model: Model, windows: int, length: int) -> int:
+    """How many tokens of each window the fit reads."""
+    neurons = max((layer.description.mlp.width for layer in layers_of(model)), default=0)
+    return min(length, max(_ENOUGH_LENGTH, _ENOUGH_TOKENS_PER_NEURON * neurons // windows))
 
 
 class RidgeFit:
@@ -32,6 +42,7 @@ class RidgeFit:
     def __init__(self, hidden: int, width: int, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.gram, self.cross = Gram(width, device, dtype), torch.zeros(width, hidden, device=device)
         self.sinks: list[tuple[Tensor, Tensor]] = []
+        self.tokens = 0
 
     def add(self, neurons: Tensor, errors: Tensor, weights: Tensor) -> None:
         """neurons: [windows, tokens, width]; errors: [windows, tokens, hidden]; weights: [windows, tokens]."""
@@ -39,6 +50,7 @@ class RidgeFit:
         active, missing = (values.to(roots.device) * roots for values in (neurons, errors))
         rows, wanted = (values[:, 1:].flatten(0, 1).to(self.gram.dtype).T.contiguous() for values in (active, missing))
         self.gram.add(rows.T)
+        self.tokens += weights.numel()
         self.cross += fast_linear(rows, wanted)
         self.sinks.append((active[:, 0].cpu().double(), missing[:, 0].cpu().double()))
 
@@ -46,7 +58,8 @@ class RidgeFit:
         device = solver_device(self.cross.device)
         # The attention sinks' huge activations join only in float64, and after the damping.
         sinks, errors = (torch.cat(rows).to(device) for rows in zip(*gathered(self.sinks), strict=True))
-        moment = damped(self.gram.total().to(device), *_RIDGE).addmm_(sinks.T, sinks)
+        scarcity = len(self.cross) / sum(gathered([self.tokens]))
+        moment = damped(self.gram.total().to(device), *(share * scarcity for share in _RIDGE)).addmm_(sinks.T, sinks)
         cross = summed(self.cross).to(device).double() + sinks.T @ errors
         return torch.cholesky_solve(cross, cholesky(moment)).T.to(self.cross)
 
@@ -68,7 +81,7 @@ def _advance(walker: LayerWalker, layer: Layer, states: States) -> tuple[States,
 def _through_norm(errors: Tensor, sizes: Tensor, scale: Tensor) -> Tensor:
     """The change to an RMS norm's input that, to first order, adds `errors` to its output."""
     sizes, scale = sizes.to(errors.device), scale.to(errors.device)
-    return errors * sizes * scale / (scale.square() + _RIDGE[0] * scale.square().mean())
+    return errors * sizes * scale / (scale.square() + _NORM_RIDGE * scale.square().mean())
 
 
 def _scale_after_mlp(layer: Layer) -> Tensor | None:
@@ -126,12 +139,13 @@ def _correct_layer(
 
 def correct_drift(model: Model, plan: Plan, windows: Tensor, weights: dict[int, Tensor], compute: Compute) -> None:
     """Add corrected MLP output matrices to `plan`, for the layers that have token weights [windows, tokens]."""
-    walker = LayerWalker(model, windows.shape[1], pick_dtype(model, compute))
+    length = drift_length(model, *windows.shape)
+    walker, windows = LayerWalker(model, length, pick_dtype(model, compute)), windows[:, :length]
     original = drifted = walker.first_inputs(own(batches(windows, model, compute)))
     for layer in track(layers_of(model)[: max(weights) + 1], "Correcting drift"):
         original = walker.advance(layer, original)
         if layer.index in weights:
-            by_batch = list(own(batches(weights[layer.index], model, compute)))
+            by_batch = list(own(batches(weights[layer.index][:, :length], model, compute)))
             drifted = _correct_layer(walker, layer, plan, drifted, original, by_batch)
         else:
             with installed(model, plan.for_layer(layer.index)):

@@ -3,6 +3,7 @@
 The factors count the tensors that each phase holds. benchmarks/device_memory.py compares them with measured peaks.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +12,13 @@ import torch
 from headshear.compress.calibration import added_windows
 from headshear.compress.measure.moments import FOLDED_SHARE
 from headshear.compress.quantize.roundings import ROUNDED_BYTES, rounds_every_type
+from headshear.compress.recovery.distillation import Recover
+from headshear.compress.recovery.optimizer import state_bytes
+from headshear.compress.solvers.drift import drift_length
 from headshear.core.execution.decoding import sampling_bytes
 from headshear.core.execution.precision import batch_size, pick_dtype
 from headshear.core.execution.readout import logits_at_once
+from headshear.core.execution.training import projections
 from headshear.core.models.anatomy import MLP, Model, layers_of, shares_keys
 from headshear.core.models.blocks import GGUF_TYPES
 from headshear.core.models.costs import kv_bytes_per_token, part_sizes, tensor_bytes
@@ -126,7 +131,9 @@ class _Estimate:
         if not self.walks:
             return self.moments + saved * (len(self.layers) + 1) + logits
         sums = self.moments // len(self.layers) + 8 * max(map(max, self.shapes), default=0) ** 2
-        return self._one_layer(self.dtype) + max(logits, sums, self.moments // len(self.layers) + 3 * saved // 2)
+        # Beside what it saves, a layer is given its inputs and the gradient at its outputs.
+        backwards = self.moments // len(self.layers) + 3 * saved // 2 + 8 * self.size.hidden * tokens
+        return self._one_layer(self.dtype) + max(logits, sums, backwards)
 
     def choosing_windows(self, edit: Window) -> int:
         length = edit.cache_context(self.size.context)
@@ -146,7 +153,8 @@ class _Estimate:
         return 4 * self.size.hidden * self.length * self.windows
 
     def drift(self) -> int:
-        return (4 * self.states() + self.dtype.itemsize * self.neurons * self.length * self.windows) * self.narrows
+        tokens = self.windows * drift_length(self.model, self.windows, self.length) if self.narrows else 0
+        return tokens * (16 * self.size.hidden + self.dtype.itemsize * self.neurons)
 
     def installed(self) -> int:
         """The originals stay, so that the edit can be undone."""
@@ -155,11 +163,25 @@ class _Estimate:
         )
         return on_device * self.model.dtype.itemsize
 
-    def recovering(self) -> int:
-        """Float32 copies of the trained weights with their gradients and steps, and one window's activations."""
+    def _made_sides(self) -> list[int]:
+        """The sides of the matrices that the edits make, if every part keeps the same share."""
+        share, sides = self.kept / max(1, sum(self.parts[part] for part in self.targets)), []
+        for layer, part in ((layer, part) for layer in self.layers for part in self.targets if layer.has(part)):
+            rows, columns = layer.shape(part)
+            rank = int(rows + columns - math.sqrt((rows + columns) ** 2 - 4 * share * rows * columns)) // 2
+            sides += [rows, int(share * columns)] * 3 if part == MLP else [rows, rank, rank, columns - rank]
+        return sides
+
+    def recovering(self, options: Recover) -> int:
+        """Float32 copies of the trained weights, their gradients, the optimiser, and one window's activations."""
+        sides, trained = self._made_sides(), self.kept
+        if options.method == "lora" or not self.kept:
+            sides = [side for module in projections(self.model).values() for side in module.weight.shape]
+            trained = options.rank * sum(sides)
         inputs = 8 * self.size.hidden * self.length * len(self.layers)
         passing = inputs + max(2 * self._saved(self.length, self.length), 5 * self._logits(self.length))
-        return self.installed() + self._whole_cast() + 10 * self.kept + max(passing, 6 * self.kept)
+        held = self.installed() + self._whole_cast() + 8 * trained + sum(map(state_bytes, sides))
+        return held + max(passing, 4 * trained)
 
     def scoring(self) -> int:
         """The original's output layer stays beside the edited model, which is read back expanded if it is quantised."""
@@ -182,11 +204,11 @@ class _Estimate:
         found = {"sampling": self.sampling() * self.samples, "scoring": self.scoring() * bool(self.recipe.evaluate)}
         found["choosing windows"] = max(map(self.choosing_windows, self.window_edits), default=0)
         if self.shapes:
-            held = self.drift() * (not self.is_large)
+            held, checks = self.drift() * (not self.is_large), "qk" in self.targets and not self.recipe.quantize
             found |= {"calibrating": self.calibrating(), "solving": self.solving() * solves_here + held}
-            found |= {"spot checks": self.checking() * (not self.recipe.quantize), "installing": self.installed()}
+            found |= {"spot checks": self.checking() * checks, "installing": self.installed()}
         if self.recipe.recover is not None:
-            found |= {"calibrating": self.calibrating(), "recovery": self.recovering()}
+            found |= {"calibrating": self.calibrating(), "recovery": self.recovering(self.recipe.recover)}
         return found
 
     def cached(self) -> int:
