@@ -99,6 +99,12 @@ def _attention(
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    is_step = query.shape[2] == 1 and not is_causal and (attn_mask is None or attn_mask.shape[-3:-2] == (1,))
+    if is_step and torch.bfloat16 in native_dtypes(HOST):
+        # The fused kernel reads a cache in place, and only once if a group's heads pose as one head's queries.
+        grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        found = functional.scaled_dot_product_attention(grouped, key, value, attn_mask, scale=scale)
+        return found.reshape(*query.shape[:3], -1)
     return tiled_attention(query, key, value, attn_mask, is_causal, scale or query.shape[-1] ** -0.5)
 
 

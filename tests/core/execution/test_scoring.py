@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import headshear as hs
 from headshear.core.execution import logits as scoring
-from headshear.core.execution.cpu_kernels import fast_linear, tiled_attention
+from headshear.core.execution.cpu_kernels import CpuKernels, fast_linear, tiled_attention
 from headshear.core.execution.decoding import sample_windows
 from headshear.core.system.options import Compute
 
@@ -78,6 +78,19 @@ def test_tiled_attention_and_its_gradient_are_torchs(masked):
     gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (ours, theirs)]
     for got, expected in [(ours, theirs), *zip(*gradients, strict=True)]:
         assert (got - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("mask_heads", [None, 1, 4])
+@pytest.mark.parametrize("native", [(), (torch.bfloat16,)])
+def test_a_decoding_steps_attention_is_torchs(mask_heads, native, monkeypatch):
+    monkeypatch.setattr("headshear.core.execution.cpu_kernels.native_dtypes", lambda _: native)
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, 4, 1, 8).bfloat16(), *torch.randn(2, 3, 2, 40, 8).bfloat16()[..., :25, :]]
+    mask = mask_heads and torch.rand(3, mask_heads, 1, 25) < 0.6
+    expected = functional.scaled_dot_product_attention(*(x.float() for x in inputs), mask, enable_gqa=True)
+    with CpuKernels(torch.bfloat16):
+        found = functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
+    assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("with_gradient", [False, True])
