@@ -51,7 +51,7 @@ def main() -> None:
     # A name that the terminal's encoding lacks must not fail a finished run.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # By default torch's threads spin 30 times as long for each other, and on a busy machine they spin in vain.
+    # By default torch's threads spin 300 times as long for each other, and on a busy machine they spin in vain.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     app(prog_name="headshear")
