@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import headshear as hs
 from headshear.compress.calibration import Calibrator
 from headshear.compress.recovery import distillation as recovery
-from headshear.compress.recovery.optimizer import KroneckerDescent
+from headshear.compress.recovery.optimizer import WIDEST_FULL_SIDE, KroneckerDescent, state_bytes
 from headshear.compress.recovery.teacher import Teacher
 from headshear.core.execution.attention_calls import recording_attention
 from headshear.core.execution.logits import OutputLayer, Predictions
@@ -26,6 +26,16 @@ EDITS = {
 def recovered(family, edit, steps=16, dtype=torch.float32, **options):
     model = apply(tiny_model(family, dtype), edit, recover=hs.Recover(steps=steps, **options), calibration=TEXT)
     return model, model.headshear_history.findings[-1]
+
+
+@pytest.mark.parametrize("shape", [(6, 9), (3, WIDEST_FULL_SIDE + 1)])
+def test_the_forecast_knows_what_the_optimiser_keeps(shape):
+    matrix = torch.ones(shape)
+    matrix.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    optimizer = KroneckerDescent({"matrix": matrix})
+    optimizer.step(1, 1.0, 1.0, lambda: 0.9)
+    kept = [values for values in optimizer.state["matrix"].values() if torch.is_tensor(values) and values.ndim]
+    assert sum(values.nbytes for values in kept) == sum(map(state_bytes, shape))
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
