@@ -117,6 +117,13 @@ def cholesky(moment: Tensor) -> Tensor:
     return root
 
 
+def quick_cholesky(moment: Tensor) -> Tensor:
+    """In float32, unless a pivot loses over three of its seven digits, as it does beside a large attention sink."""
+    root, failure = torch.linalg.cholesky_ex(moment.float())
+    is_exact_enough = not failure and (root.diagonal().square() > 1e-3 * moment.diagonal()).all()
+    return root if is_exact_enough else cholesky(moment)
+
+
 @dataclass(frozen=True)
 class Metric:
     """A change D to a weight [out, in] costs tr(outputs · D · inputs · Dᵀ). Both are float64, positive definite."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headshear.compress.measure.moments import cholesky
+from headshear.compress.measure.moments import quick_cholesky
 from headshear.compress.quantize.metrics import MatrixMetric
 
 # A quarter is best if a step follows its group's mean square. It follows the largest weight, which less suits.
@@ -23,7 +23,7 @@ def column_scales(weights: Sequence[Tensor], metrics: Sequence[MatrixMetric]) ->
     needs = sizes = torch.zeros(())
     for weight, metric in zip(weights, metrics, strict=True):
         # What an error in a column costs once the others have made up for it.
-        need = 1 / torch.cholesky_inverse(cholesky(metric.inputs)).diagonal()
+        need = 1 / torch.cholesky_inverse(quick_cholesky(metric.inputs)).diagonal().double()
         pieces = zip(weight.split(_ROWS), metric.row_weights.float().split(_ROWS), strict=True)
         size = torch.stack([row_weights @ rows.float().square() for rows, row_weights in pieces]).sum(0)
         needs, sizes = needs + need * size.mean(), sizes + size * need.mean()

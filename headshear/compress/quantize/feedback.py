@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headshear.compress.measure.moments import cholesky
+from headshear.compress.measure.moments import quick_cholesky
 
 
 def _upper_root(moment: Tensor, order: Tensor) -> Tensor:
     """The upper triangular U for which U Uᵀ is the moment in that order."""
     backwards = order.flip(0)
-    return cholesky(moment[backwards[:, None], backwards]).flip(0, 1)
+    return quick_cholesky(moment[backwards[:, None], backwards]).flip(0, 1)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from headshear.core.system.processes import count, gathered, own
 from headshear.core.system.progress import log, track
 
 # Raise it whenever the same moments would give another rounding.
-_VERSION = 1
+_VERSION = 2
 _TRIES, _BANDS = 16, 8
 # Rows that need no feedback from each other are rounded this many at a time.
 _ROWS = 1536

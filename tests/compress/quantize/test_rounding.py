@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from headshear.compress.budget.units import Option
+from headshear.compress.measure.moments import quick_cholesky
 from headshear.compress.quantize.balancing import folded_into_norm
 from headshear.compress.quantize.feedback import ColumnFeedback, RowFeedback
 from headshear.compress.quantize.metrics import MatrixMetric
@@ -36,6 +37,17 @@ def problem(rows, columns, seed=0):
 def rounded(weight, metric, kind, bands=4, tries=8):
     rows = RowFeedback.of(metric.outputs, bands) if bands > 1 else None
     return round_matrix(weight, kind, ColumnFeedback.of(metric.inputs, kind.group), rows, tries)
+
+
+@pytest.mark.parametrize(
+    ("sink", "dtype"), [(0, torch.float32), (1, torch.float32), (1e2, torch.float64), (1e5, torch.float64)]
+)
+def test_a_moment_is_factored_in_float64_only_where_a_sink_would_drown_it(sink, dtype):
+    moment = problem(1, 64)[1].inputs
+    moment[:3, :3] += sink**2
+    root = quick_cholesky(moment)
+    assert root.dtype == dtype
+    assert_close(torch.cholesky_inverse(root).diagonal().double(), moment.inverse().diagonal(), atol=0, rtol=1e-3)
 
 
 @given(seeds)
