@@ -77,8 +77,9 @@ def check_units(model: Model, units: list[Unit], windows: Tensor) -> dict[str, T
     return {"divergences": torch.tensor(gathered(divergences), dtype=torch.float64)}
 
 
-def _bent(unit: Unit, estimated: float, measured: float, usual_ratio: float) -> Unit:
+def _bent(unit: Unit, check: list[float], usual_ratio: float) -> Unit:
     """The unit with errors through the measured point. An excess is taken to grow with the square of the estimate."""
+    estimated, measured = check
     ratio = measured / estimated
 
     def error(old: float) -> float:
@@ -95,4 +96,4 @@ def corrected(units: list[Unit], divergences: Tensor) -> list[Unit]:
     indices = [index for index, unit in enumerate(units) if is_checked(unit)]
     checks = {index: pair for index, pair in zip(indices, divergences.tolist(), strict=True) if min(pair) > 0}
     usual_ratio = statistics.median([measured / estimated for estimated, measured in checks.values()] or [1])
-    return [_bent(unit, *checks[index], usual_ratio) if index in checks else unit for index, unit in enumerate(units)]
+    return [_bent(unit, checks[index], usual_ratio) if index in checks else unit for index, unit in enumerate(units)]
