@@ -207,14 +207,30 @@ def test_reloaded_equals_saved(family, name, tmp_path):
     assert_close(logits(hs.load(tmp_path, device="cpu")[0]), logits(edited(family, name)), atol=1e-6, rtol=0)
 
 
+def tempered(family):
+    """Gemma 4 leaves the scale of its scores to its norms. Random ones put even the stock model 5% off."""
+    model = tiny_model(family, torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if family == "gemma4" and name.endswith("q_norm.weight"):
+            weight.data *= len(weight) ** -0.5
+    return model
+
+
+def rounding_errors(model):
+    """Of bfloat16 logits, as shares of float32's: over all tokens, and of the median token."""
+    narrow = logits(model).float()
+    wide = logits(model.float())
+    return (narrow - wide).norm() / wide.norm(), ((narrow - wide).norm(dim=-1) / wide.norm(dim=-1)).median()
+
+
 @pytest.mark.parametrize("family", FULL)
 def test_bfloat16_stays_close_to_float32(family):
     rope = hs.Rope(angle=0.5, gain=1.2, layers=PLACES.get(family, (0,))[0])
-    model = apply(tiny_model(family, torch.bfloat16), hs.LowRank(targets="attention", remove=0.3), rope, hs.TopN(n=12))
+    model = apply(tempered(family), hs.LowRank(targets="attention", remove=0.3), rope, hs.TopN(n=12))
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
-    narrow = logits(model).float()
-    wide = logits(model.float())
-    assert (narrow - wide).norm() < 0.08 * wide.norm()
+    overall, typical = rounding_errors(model)
+    assert overall < 0.08
+    assert typical < 1.5 * rounding_errors(tempered(family))[1]
 
 
 LOAD_ELSEWHERE = """
