@@ -48,6 +48,19 @@ def test_resident_weights_with_one_layer_at_a_time_give_the_same_model(family, w
     assert_close(found[0][1], found[1][1], atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("family", ["gpt_neox", "llama"])
+def test_16_bit_weights_give_the_same_model_one_layer_at_a_time(family, stored, tmp_path, monkeypatch):
+    found = []
+    for gigabytes in ("20", "0.001"):
+        monkeypatch.setenv("HEADSHEAR_MEMORY_GB", gigabytes)
+        monkeypatch.setenv("HEADSHEAR_CACHE", str(tmp_path / gigabytes))
+        model = tiny_model(family, stored)
+        assert mapped.is_large(model) == bool(found)
+        found.append(logits(apply(model, hs.LowRank(targets="all", remove=0.2), dtype="float32").float()))
+    assert (found[0] - found[1]).norm() < 0.01 * found[0].norm()
+
+
 def test_estimated_errors_are_close_and_the_chosen_types_are_rounded_as_ever(cache, monkeypatch):
     model, calibrator = gguf_model(), Calibrator(CALIBRATION, tiny_tokenizer(), Compute())
     kinds = [BLOCK_TYPES["Q4_0"], BLOCK_TYPES["Q8_0"]]

@@ -155,7 +155,8 @@ class CalibrationPass:
 
     def _last_gradient(self, walker: LayerWalker, batch: Tensor, uniform: Tensor) -> Tensor:
         batch = batch.detach().requires_grad_()
-        with at_the_output(self.model, self.dtype), torch.enable_grad():
+        # The backward pass reads the norm's weights again, so they must still be cast.
+        with at_the_output(self.model, self.dtype), cast(walker.norm, self.dtype, torch.float32), torch.enable_grad():
             hidden = walker.normed(batch)
             return spilled(torch.autograd.grad(hidden, batch, self._at_output(hidden, uniform))[0])
 
