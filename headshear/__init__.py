@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from headshear.api.in_memory import apply, edited, perplexity, save
     from headshear.api.predictions import score_predictions
     from headshear.calibration.options import Calibration
-    from headshear.checkpoints.loading import load
+    from headshear.checkpoints.sources import load
     from headshear.compress.quantize.block_types import BlockType, QuantizedMatrix
+    from headshear.compress.quantize.container import Container
     from headshear.compress.quantize.result import QuantizedModel
-    from headshear.compress.quantize.storage import Container
     from headshear.compress.recovery.distillation import Recover
     from headshear.editors import Edit, LowRank, MlpWidth, Quantize, Rope, RopeSearch, TopN, Window
     from headshear.evaluate.scores import Score
@@ -101,10 +101,10 @@ _HOMES = {
     "api.predictions": ("score_predictions",),
     "calibration.options": ("Calibration",),
     "compress.recovery.distillation": ("Recover",),
-    "checkpoints.loading": ("load",),
+    "checkpoints.sources": ("load",),
     "models.changes.plans": ("Plan",),
     "compress.quantize.block_types": ("BlockType", "QuantizedMatrix"),
-    "compress.quantize.storage": ("Container",),
+    "compress.quantize.container": ("Container",),
     "compress.quantize.result": ("QuantizedModel",),
     "formats.base": ("Format",),
     "editors": ("Edit", "LowRank", "MlpWidth", "Quantize", "Rope", "RopeSearch", "TopN", "Window"),

@@ -17,8 +17,9 @@ from headshear.calibration.collecting import cached_hessians
 from headshear.calibration.sequences import Sequences
 from headshear.calibration.sites import EMBEDDINGS
 from headshear.compress.quantize.batches import _CPU_OWN_ROWS, matrices_at_once
+from headshear.compress.quantize.container import Container
 from headshear.compress.quantize.quantizer import Quantizer
-from headshear.compress.quantize.storage import Container, Storage
+from headshear.compress.quantize.storage import Storage
 from headshear.formats.gguf.block_types import GGUF_TYPES
 from headshear.system import Compute
 from headshear.system.devices import HOST

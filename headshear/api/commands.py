@@ -39,7 +39,8 @@ def compress_model(model: ModelLike, *, tokenizer: Tokenizer | None = None, **op
     request = Request.of(options, tokenizer)
     flags = parse(CompressFlags, request.own)
     values, job = request.recipe(compress_recipe(flags), model, None)
-    return run_recipe(parse_recipe(values), job, "compress", may_chat=flags.tasks is None and not flags.no_eval)
+    may_chat = flags.tasks is None and not flags.no_eval
+    return run_recipe(parse_recipe(values), job, "compress", may_chat, compare=flags.compare_llama_cpp)
 
 
 @keeps_warnings
@@ -102,11 +103,13 @@ def score(
     By default they are perplexity and, for a chat model, chat. `update_card` adds the scores to the folder's card.
     Options such as `text` go to each task that has them, and `settings` ("TASK.OPTION") to one that was named.
     """
-    request, settings = Request.of(options, tokenizer), dict(settings or {})
+    (request, job), settings = Request.of(options, tokenizer).reading(), dict(settings or {})
     chosen = choose_tasks(default_tasks(request.own, settings) if tasks is None else tasks, request.own, settings)
-    source, other, job = request.model(model), request.baseline(baseline), request.job
+    source, other = request.model(model), request.baseline(baseline)
     if folder := card_folder(source) if update_card else None:
         other = card_baseline(folder, other, job.ignored)
+    if other is not None:
+        source, other = source.paired_with(other, job), other.paired_with(source, job)
     if tasks is None:
         chosen += default_chat_task([source, *filter(None, [other])], chosen, job, request.compute)
     result = score_model(source, chosen, job, request.compute, other)
@@ -125,7 +128,7 @@ def compare(
     **options: Any,
 ) -> Result:
     """Both models' greedy answers to `prompt`, which may be a list, to the file `prompts`, or to the built-in set."""
-    request = Request.of(options, tokenizer)
+    request, job = Request.of(options, tokenizer).reading()
     if prompt is not None and "prompts" in request.own:
         raise InputError("it cannot be combined with --prompts. Give one of them.", "prompt")
     typed = [prompt] if isinstance(prompt, str) else list(prompt or [])
@@ -134,7 +137,7 @@ def compare(
     # As rows, so that a prompt which is also a file's name stays a prompt.
     chat = parse(Chat, request.own | ({"prompts": [{"prompt": text} for text in typed]} if typed else {}))
     source, other = request.model(model), request.other_model(baseline)
-    return score_model(source, [chat], request.job, request.compute, other, "compare", with_answers)
+    return score_model(source, [chat], job, request.compute, other, "compare", with_answers)
 
 
 @keeps_warnings

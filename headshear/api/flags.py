@@ -87,6 +87,11 @@ class ScaleFlags(ModelFlags):
     device_map: str | None = shared("Split the model over GPUs: auto, balanced or sequential.")
 
 
+class ReadingFlags(Flags):
+    converter: Location | None = flag("llama.cpp's checkout, for a GGUF file of another architecture.", str, "PATH")
+    template: Location | None = flag("Or the baseline's F16 GGUF from that converter.", str, "FILE")
+
+
 class TextFlags(Flags):
     text: Any = flag("A file, a folder, a Hub data set, or wikitext2, c4 or pydoc (the default).", str, "TEXT")
     samples: Any = flag("Windows of text to use. 16 for perplexity by default.", int)
@@ -140,12 +145,18 @@ class RecipeFlags(TaskFlags):
 
 
 class Budgets(Flags):
-    size: Any = _bytes("size", "The largest weight file, such as 92MB or 4.5GiB.", str, "SIZE")
-    bits: Any = _bytes("bits", "Or the mean bits a weight, scales included.", float)
-    format: Any = _bytes("recipe.format", "gguf (the default) or compressed-tensors.", str, "NAME")
+    size: Any = _bytes(
+        "size", "The largest weight file, such as 92MB or Q4_K_M. Several give a file each.", str, "LIST"
+    )
+    bits: Any = _bytes("bits", "Or the mean bits a weight, scales included.", str, "F[,F]")
+    memory: Any = _bytes("memory", "Or the memory to run in at --context, such as 8GB.", str, "SIZE")
+    max_kl: Any = _bytes("max_kl", "Or the largest KL divergence from the original, such as 0.02.", float)
+    prefer: Any = _bytes("prefer", "quality (the default), or speed of decoding.", str, "NAME")
+    format: Any = _bytes("recipe.format", "gguf (the default), mlx or compressed-tensors.", str, "NAME")
     types: Any = _bytes("types", "Allow only these block types, as in IQ4_NL,Q8_0.", str, "LIST")
     prune: bool = _bytes("narrow", "Let the size also remove MLP neurons.", bool)
-    template: Any = _bytes("recipe.template", "The model's F16 GGUF from llama.cpp's converter.", str, "FILE")
+    converter: Any = _bytes("recipe.converter", "llama.cpp's checkout, for any model that it converts.", str, "PATH")
+    template: Any = _bytes("recipe.template", "Or the model's F16 GGUF from that converter.", str, "FILE")
     custom_code: bool = _bytes("recipe.custom_code", "Let compressed-tensors hold other edits too.", bool)
     targets: Any = _parameters("targets", "qk (the default), q, k, attention or all.", str, "NAME")
     method: Any = _parameters("method", "fisher (the default), power, whitened or svd.", str, "NAME")
@@ -156,12 +167,12 @@ class Budgets(Flags):
     rank_limit: Any = _parameters("rank_limit", "For --method power: cut only heads of lower rank than this.", int)
     stock: bool = _parameters("stock", "Need no custom code: only prune the MLPs, or slide whole layers.", bool)
     remove_cache: Any = _cache("remove", "Share of the 16-bit KV cache to remove.", float)
-    context: Any = _cache("context", "The length at which it is counted. 4,096 by default.", int)
+    context: Any = _cache("context", "The length at which it and --memory are counted. 4,096 by default.", int)
     cache_bits: Any = _cache("cache_bits", "8 also stores the KV cache in 8 bits. 16 by default.", int)
 
 
 class CompressFlags(RecipeFlags, Budgets):
-    pass
+    compare_llama_cpp: bool = _scores("Also make and score llama.cpp's own files of the nearest sizes.", bool)
 
 
 class AblationFlags(Flags):

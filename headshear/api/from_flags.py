@@ -60,10 +60,10 @@ def recipe_of(flags: RecipeFlags, edits: dict[str, Values]) -> Values:
 def compress_recipe(flags: CompressFlags) -> Values:
     """A budget in bytes, or for the KV cache, alone removes no parameters."""
     low_rank, window, quantize = map(flags.section, ("low_rank", "window", "quantize"))
-    if window.keys() == {"context"}:
-        raise InputError(
-            "it is the length at which the KV cache is counted. Add --remove-cache, or drop it.", "context"
-        )
+    quantize |= flags.given("context") if quantize else {}
+    if window.keys() == {"context"} and not quantize:
+        raise InputError("it is the length at which memory is counted. Add --memory or --remove-cache.", "context")
+    window = {} if window.keys() == {"context"} else window
     if window:
         low_rank = {} if low_rank.keys() == {"stock"} else low_rank
         # Its sequences are long, so a count that suits other edits would be far too many.

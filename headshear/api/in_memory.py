@@ -19,9 +19,9 @@ from headshear.editors.base import Stage
 from headshear.evaluate.task import Subject
 from headshear.evaluate.tasks.perplexity import Perplexity
 from headshear.formats.base import Format
-from headshear.jobs.model_folder import edit_record, write_records
+from headshear.jobs.model_folder import write_records, write_sizes
 from headshear.models import Model, Tokenizer, require_supported, snapshot
-from headshear.recipes.applying import apply_recipe, check_format, write_model
+from headshear.recipes.applying import apply_recipe, check_format
 from headshear.recipes.schema import RECIPE_VERSION, parse_recipe
 from headshear.system import InputError, PathLike, keeping_warnings
 from headshear.system.files.outputs import Output
@@ -43,12 +43,13 @@ def apply(
     seed: int = 0,
     format: str | Format | None = None,
     template: PathLike | None = None,
+    converter: PathLike | None = None,
     custom_code: bool | None = None,
 ) -> Model:
     """Apply `edits` in order, in place, and return the model. If one fails, the model is left as it was.
 
     Edits that measure the model need the `tokenizer`. `calibration` is a text or a `Calibration`.
-    `dtype` is the precision of those measurements; the weights keep their own. The last three go with `Quantize`.
+    `dtype` is the precision of those measurements; the weights keep their own. The last four go with `Quantize`.
     """
     if not isinstance(edits, Sequence) or not all(isinstance(edit, Stage) for edit in edits):
         raise InputError(f"got {edits!r}, not a list of edits. Write, for example, [hs.TopN(n=32)].", "edits")
@@ -56,7 +57,8 @@ def apply(
         calibration = parse(Calibration, {} if calibration is None else {"text": calibration}, "calibration")
     compute = parse(Compute, {"dtype": dtype, "batch_size": batch_size, "seed": seed})
     values = {"version": RECIPE_VERSION, "edits": list(edits), "calibration": calibration, "recover": recover}
-    values |= {"dtype": dtype, "seed": seed, "format": format, "template": template, "custom_code": custom_code}
+    values |= {"dtype": dtype, "seed": seed, "format": format}
+    values |= {"template": template, "converter": converter, "custom_code": custom_code}
     tokenizer = tokenizer and as_published(tokenizer)
     recipe = parse_recipe(values | {"evaluate": []}).for_model(model, is_chat_model(tokenizer))
     require_supported(model)
@@ -105,5 +107,4 @@ def save(model: Model, tokenizer: Tokenizer, folder: PathLike, *, overwrite: boo
     output = Output(Path(folder), "model", overwrite)
     output.check([origin.location] if origin else [])
     with keeping_warnings(apart=True), output.staged() as stage:
-        write_model(model, tokenizer, stage)
-        write_records(stage, "save", edit_record(model, tokenizer, stage))
+        write_records(stage, "save", write_sizes(model, tokenizer, stage))

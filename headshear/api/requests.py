@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ParamSpec
 
-from headshear.api.flags import ModelFlags, ScaleFlags
+from headshear.api.flags import ModelFlags, ReadingFlags, ScaleFlags
 from headshear.data.given import as_text, with_texts
 from headshear.editors import EDITS
 from headshear.evaluate.registry import TASKS
@@ -57,6 +57,12 @@ class Request:
         options = given(**options)
         shared = parse(ScaleFlags, {name: value for name, value in options.items() if name in names})
         return cls(shared, {name: value for name, value in options.items() if name not in names}, tokenizer)
+
+    def reading(self) -> tuple["Request", Job]:
+        """For a command that scores files, which takes the options of their format apart from its own."""
+        flags = parse(ReadingFlags, {name: own for name, own in self.own.items() if name in ReadingFlags.model_fields})
+        own = {name: value for name, value in self.own.items() if name not in ReadingFlags.model_fields}
+        return replace(self, own=own), replace(self.job, reading=flags.given())
 
     def without_own(self) -> "Request":
         for name in self.own:

@@ -29,6 +29,7 @@ from headshear.system.disk_cache.entries import cached
 from headshear.system.processes import agreed
 
 Result = TypeVar("Result")
+_UNSEEN_SEQUENCES, _UNSEEN_LENGTH = 8, 512
 
 
 class Memo:
@@ -132,6 +133,16 @@ class Calibrator:
         self.resolved = (other.resolved or self.options).model_copy(update={"samples": self.options.samples})
         self.read = other.read or self.read
         return Sequences(sequences, self.compute)
+
+    def unseen(self, model: Model) -> list[Tensor]:
+        """Prose of the model's own that no calibration has, if it can write any."""
+        if self.tokenizer.bos_token_id is None and self.tokenizer.eos_token_id is None:
+            return []
+        other = Calibrator(
+            self.options, self.tokenizer, self.compute.model_copy(update={"seed": self.compute.seed ^ 1})
+        )
+        length = min(_UNSEEN_LENGTH, window_length(self.options.seq_len, model))
+        return [other._sampled(model, SELF, _UNSEEN_SEQUENCES, length)]
 
     def widened(self, model: Model, sequences: Tensor, by_default: bool) -> Sequences:
         """`sequences` and some of the model's own text, which keeps a fit from favouring one domain."""

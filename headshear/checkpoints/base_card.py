@@ -54,6 +54,8 @@ def inherited_metadata(origin: Origin) -> dict[str, Any]:
     # A folder has no name on the Hub. Only a card that we wrote is known to point to the model it was made from.
     if not origin.is_local:
         found["base_model"] = origin.location
+    elif origin.merged_into and not origin.merged_into.is_local:
+        found["base_model"] = origin.merged_into.location
     elif not is_tagged(found):
         found.pop("base_model", None)
     metadata = {key: value for key, shape in _SHAPES.items() if (value := _well_shaped(found.get(key), shape))}

@@ -74,21 +74,24 @@ def parse_config(values: dict[str, Any]) -> Any:
     return config
 
 
-def load_config(
-    name: str | os.PathLike[str], revision: str | None = None, ignored: Ignored = frozenset()
-) -> tuple[Any, Origin]:
-    """A supported model's config, and its origin with the revision resolved to a commit."""
+def located(name: str | os.PathLike[str], revision: str | None = None) -> Origin:
+    """With the revision resolved to a commit, if it has a config."""
     origin = Origin(expanded(name), revision)
     if origin.is_local and not origin.folder.is_dir():
         raise InputError(f"{origin.location!r} is not a local folder. Give a model's folder, or a Hub name.", "model")
-    path = origin.file("config.json")
-    if path is None:
-        if origin.file("adapter_config.json"):
-            raise InputError(f"{name} is a bare peft adapter. Merge it into its base model first.", "model")
-        raise InputError(f"{name} has no config.json. Give a Hugging Face model folder or repository.", "model")
-    values = read_json_object(path)
-    # The cache keeps each snapshot in a folder named after its commit.
-    origin = Origin(origin.location) if origin.is_local else Origin(origin.location, path.parent.name, path.parent)
+    return Origin(origin.location) if origin.is_local else origin.pinned("config.json")
+
+
+def load_config(
+    source: str | os.PathLike[str] | Origin, revision: str | None = None, ignored: Ignored = frozenset()
+) -> tuple[Any, Origin]:
+    """The config of a supported model whose weights are plain, and its origin."""
+    origin = source if isinstance(source, Origin) else located(source, revision)
+    if (path := origin.at_hand("config.json")) is None:
+        raise InputError(
+            f"{origin.location} has no config.json. Give a Hugging Face model folder or repository.", "model"
+        )
+    name, values = origin.location, read_json_object(path)
     if found := quantization(origin, values):
         refused = AlreadyQuantized(
             f"{name} is not supported: its weights are quantised ({found[1]}, by the {found[0]} in its "

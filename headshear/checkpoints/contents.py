@@ -1,5 +1,6 @@
 """Whether a checkpoint holds just the model that its config describes. If not, another model would be compressed."""
 
+import copy
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from torch import Tensor
 
 from headshear.checkpoints.json_files import read_json_object
 from headshear.checkpoints.origin import Origin
@@ -25,7 +27,7 @@ Ignored = frozenset[str]
 # Masks and tables that older code stored, and heads that only training reads.
 _HARMLESS = re.compile(
     r"(attention|attn)\.(bias|masked_bias|causal_mask)$|rotary_emb\.(inv_freq|cos_cached|sin_cached)$|position_ids$"
-    r"|\._extra_state$|(^|\.)(mtp|mtp_layers|v_head|value_head)\."
+    r"|\._extra_state$|(^|\.)(v_head|value_head)\."
 )
 _SCALES = re.compile(r"_scale(_inv)?$|\.scales$|zero|absmax")
 # These were published with their own code, from which transformers' classes were then made.
@@ -42,6 +44,12 @@ def ignoring(adapter: bool = True, model_code: bool = True) -> Ignored:
 def _sections(values: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     owners = [values, *(part for part in values.values() if isinstance(part, dict))]
     return [(owner, key) for owner in owners for key in QUANTIZATION_KEYS if owner.get(key)]
+
+
+def without_quantization(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A config, and the section that was taken out of it."""
+    plain = copy.deepcopy(values)
+    return plain, [owner.pop(key) for owner, key in _sections(plain)][-1]
 
 
 def _holds_plain_weights(origin: Origin, method: str) -> bool:
@@ -75,13 +83,21 @@ def require_float_weights(origin: Origin, files: list[Path]) -> None:
             )
 
 
+def _is_prediction_head(config: Any, name: str) -> bool:
+    """Of multi-token prediction, which transformers never runs. Some families store those as further layers."""
+    first, count = (getattr(text_config(config), f"num_{key}_layers", 0) or 0 for key in ("hidden", "nextn_predict"))
+    places = (".mtp.", ".mtp_layers.", *(f".layers.{first + extra}." for extra in range(count)))
+    return any(place in f".{name}" for place in places)
+
+
+def prediction_heads(config: Any, files: list[Path]) -> dict[str, Tensor]:
+    tensors = (pair for file in files for pair in map_tensors(file, writable=False).items())
+    return {name: tensor for name, tensor in tensors if _is_prediction_head(config, name)}
+
+
 def require_all_used(origin: Origin, config: Any, unused: Iterable[str]) -> None:
     """`unused` are the stored tensors for which the model has no place."""
-    text = text_config(config)
-    first = getattr(text, "num_hidden_layers", 0)
-    # Some families store their multi-token prediction heads as further layers.
-    heads = tuple(f".layers.{first + extra}." for extra in range(getattr(text, "num_nextn_predict_layers", 0) or 0))
-    if lost := sorted(name for name in unused if not (_HARMLESS.search(name) or any(map(name.__contains__, heads)))):
+    if lost := sorted(name for name in unused if not (_HARMLESS.search(name) or _is_prediction_head(config, name))):
         raise InputError(
             f"{origin.location} holds {len(lost)} tensors that the model in its config.json has no place for, "
             f"such as {lost[0]}. Without them it would be another model. Mend the config, or remove them.",

@@ -1,23 +1,18 @@
 """Loading a checkpoint, whole or streamed."""
 
 import copy
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from headshear.checkpoints.configs import load_config
-from headshear.checkpoints.contents import ADAPTER, ignoring, require_all_used, require_float_weights
+from headshear.checkpoints.contents import ADAPTER, require_all_used, require_float_weights
 from headshear.checkpoints.origin import Origin
 from headshear.checkpoints.side_files import GENERATION_CONFIG, fetch_side_files
 from headshear.checkpoints.streaming import load_streamed
-from headshear.checkpoints.tokenizer_files import load_tokenizer
 from headshear.checkpoints.weight_files import stored_dtype, weight_files
-from headshear.models import Model, Tokenizer
+from headshear.models import Model
 from headshear.models.changes.skeletons import class_for
 from headshear.runtime.modeling_headshear import require_whole
 from headshear.system import InputError, first_line, suggest
@@ -77,28 +72,5 @@ def load_model(
     except (ValueError, OSError) as error:
         raise InputError(f"{first_line(error)}.", "model") from None
     model.name_or_path = model.config.name_or_path = origin.location
-    # The working folder may change before the model is saved.
-    model.headshear_origin = Origin(os.path.abspath(origin.location)) if origin.is_local else origin
+    model.headshear_origin = origin.absolute()
     return model if stream or device_map is not None else model.to(target)
-
-
-def load(
-    name: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    device: str = "auto",
-    dtype: str | torch.dtype = "auto",
-    device_map: Any = None,
-    trust_remote_code: bool = False,
-    ignore_adapter: bool = False,
-    ignore_model_code: bool = False,
-) -> tuple[Model, Tokenizer]:
-    """Load a stock or edited model and its tokenizer, from a folder or the Hub.
-
-    `dtype` "auto" keeps that of the stored tensors. `device_map` is transformers' own, and replaces `device`.
-    A checkpoint's model code never runs; `trust_remote_code` allows its tokenizer's. A checkpoint that holds an adapter
-    or model code of its own is refused, unless the last two say to load the plain weights in the stock class.
-    """
-    config, origin = load_config(name, revision, ignoring(ignore_adapter, ignore_model_code))
-    tokenizer = load_tokenizer(origin, config, trust_remote_code)
-    return load_model(origin, config, device, str(dtype).removeprefix("torch."), device_map), tokenizer

@@ -61,6 +61,9 @@ class Origin:
     snapshot: Path | None = field(default=None, compare=False, repr=False)
     # Why `fetch` did not get each file that may exist.
     faults: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    # How its weights were published, if as "fp8" or "mxfp4". And for an adapter, its base.
+    quantised_as: str | None = None
+    merged_into: "Origin | None" = None
 
     @classmethod
     def of_loaded(cls, name: str) -> "Origin":
@@ -72,6 +75,16 @@ class Origin:
                     likeliest = max(repository.revisions, key=lambda one: ("main" in one.refs, one.last_modified))
                     return cls(name, None, likeliest.snapshot_path)
         return cls(os.path.abspath(name))
+
+    def absolute(self) -> "Origin":
+        """The working folder may change before a model is saved."""
+        return Origin(os.path.abspath(self.location)) if self.is_local else self
+
+    def pinned(self, name: str) -> "Origin":
+        """A repository at the commit of that file, so that all the others come from the same one."""
+        # The cache keeps each snapshot in a folder named after its commit.
+        path = None if self.is_local or self.snapshot else self.file(name)
+        return Origin(self.location, path.parent.name, path.parent) if path else self
 
     @property
     def is_local(self) -> bool:

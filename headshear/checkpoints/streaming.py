@@ -51,7 +51,6 @@ def _fill(model: Any, tensors: dict[str, Tensor], origin: Origin) -> None:
 
 
 def load_streamed(origin: Origin, config: Any, files: list[Path], device: torch.device) -> Model:
-    """On a GPU the embeddings and the head are resident, and each layer visits it when `devices.cast` asks."""
     if os.name != "posix":
         raise InputError("it needs Linux or macOS. Pass --no-stream, or use WSL.", "stream")
     tensors = {name: tensor for file in files for name, tensor in map_tensors(file, writable=False).items()}
@@ -61,6 +60,11 @@ def load_streamed(origin: Origin, config: Any, files: list[Path], device: torch.
     _fill(model, tensors, origin)
     if origin.at_hand("generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(origin.folder)
+    return streamed_to(model, device)
+
+
+def streamed_to(model: Model, device: torch.device) -> Model:
+    """On a GPU the embeddings and the head are resident, and each layer visits it when `devices.cast` asks."""
     layers = stack_of(model)
     streamed = [model, *layers]
     if device.type == "cpu":

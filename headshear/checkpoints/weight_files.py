@@ -23,28 +23,30 @@ Shard = TypeVar("Shard")
 FLOATS = ("F16", "BF16", "F32", "F64")
 
 
+def listed_files(origin: Origin, single: str, index: str) -> list[Path] | None:
+    """The one file or those of the index, downloaded if need be. None if it has neither."""
+    # An index that is at hand spares the question whether there is a single file too.
+    if path := origin.at_hand(single) if origin.at_hand(index) else origin.file(single):
+        return [path]
+    if (path := origin.file(index)) is None:
+        return None
+    found = {name: origin.file(name) for name in sorted(set(read_json_object(path).get("weight_map", {}).values()))}
+    for name in (name for name, path in found.items() if path is None):
+        raise InputError(f"the index of {origin.location} names {name}, which is missing. Fetch it again.", "model")
+    return [*filter(None, found.values())]
+
+
 def weight_files(origin: Origin) -> list[Path]:
     """The checkpoint's safetensors files, downloaded if need be, each one checked to be whole."""
-    names = [SINGLE]
-    # An index that is at hand spares the question whether there is a single file too.
-    if not (origin.at_hand(SINGLE) if origin.at_hand(INDEX) else origin.file(SINGLE)):
-        index = origin.file(INDEX)
-        if index is None:
-            raise InputError(
-                f"{origin.location} has no safetensors weights. Pickle files (.bin) can run code, so they are "
-                "not read: load the model with transformers and save it again.",
-                "model",
-            )
-        names = sorted(set(read_json_object(index).get("weight_map", {}).values()))
-    files = []
-    for name in names:
-        path = origin.file(name)
-        if path is None:
-            raise InputError(f"the index of {origin.location} names {name}, which is missing. Fetch it again.", "model")
+    if (files := listed_files(origin, SINGLE, INDEX)) is None:
+        raise InputError(
+            f"{origin.location} has no {SINGLE} or pytorch_model.bin. Give a model that transformers can load.", "model"
+        )
+    for path in files:
         try:
             # For torch the library maps a file writable, which the system refuses for one larger than memory.
             with safe_open(path, "numpy"):
-                files.append(path)
+                pass
         except (SafetensorError, OSError) as error:
             raise InputError(
                 f"{path} is cut short or damaged ({first_line(error)}). Fetch it again.", "model"

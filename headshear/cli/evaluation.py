@@ -5,11 +5,11 @@ from typing import Annotated, Any
 import typer
 
 import headshear as hs
-from headshear.api.flags import ScaleFlags, TaskFlags, TextFlags, flag
+from headshear.api.flags import ReadingFlags, ScaleFlags, TaskFlags, TextFlags, flag
 from headshear.cli.shared import BaselineFlags, ModelArgument, command
 
 
-class _Eval(ScaleFlags, TaskFlags, TextFlags, BaselineFlags):
+class _Eval(ScaleFlags, TaskFlags, TextFlags, ReadingFlags, BaselineFlags):
     tasks: Any = flag(
         "Separated by commas: perplexity, chat, recall, cost, position-loss, passkey, retrieval, markov, graph-walk, "
         "inspect, longbench, longbench-e, longbench-v2, LongBench's tasks and categories (trec, code), or any task of "
@@ -20,7 +20,7 @@ class _Eval(ScaleFlags, TaskFlags, TextFlags, BaselineFlags):
     settings: Any = flag("Set any option of one task. May be repeated.", dict, "TASK.OPTION=VALUE", "--set")
 
 
-class _Compare(ScaleFlags):
+class _Compare(ScaleFlags, ReadingFlags):
     prompt: Any = flag("What to ask both models. May be repeated.", list, "TEXT")
     prompts: Any = flag("Or a file with a prompt on each line, or in each row. 60 are built in.", str, "FILE")
     column: Any = flag("The column that holds the prompt, if it has an unusual name.", str, "NAME")

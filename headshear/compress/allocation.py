@@ -62,6 +62,15 @@ def _at_one_price(savings: Tensor, errors: Tensor, budget: int) -> list[int]:
         choices[menu] = option
 
 
+def _lower_bounds(savings: Tensor, errors: Tensor, combinations: Sequence[Menu], budget: int) -> list[float]:
+    """On the error with each combination of lumps. Every price gives one, by Lagrange's duality."""
+    top = errors[errors.isfinite()].abs().max().clamp_min(1e-300) / savings.abs().max().clamp_min(1)
+    prices = top * torch.logspace(-12, 4, 256, dtype=torch.float64)
+    rest = torch.stack([(errors - some[:, None, None] * savings).amin(2).sum(1) for some in prices.split(16)]).flatten()
+    saved, lost = (_table(combinations, name, 0).sum(1) for name in ("saving", "error"))
+    return ((rest + prices * (budget - saved)[:, None]).amax(1) + lost).tolist()
+
+
 def choose(menus: Sequence[Menu], budget: int, lumps: Sequence[int] = ()) -> list[Option]:
     """An option from each menu, together saving at least `budget` if they can.
 
@@ -69,12 +78,17 @@ def choose(menus: Sequence[Menu], budget: int, lumps: Sequence[int] = ()) -> lis
     """
     rest = {index: menu for index, menu in enumerate(menus) if index not in lumps}
     tables = [_table([*rest.values()], *kind) for kind in (("saving", 0), ("error", torch.inf)) if rest]
-    outcomes = []
-    for fixed in itertools.product(*(menus[index] for index in lumps)):
+    combinations = list(itertools.product(*(menus[index] for index in lumps)))
+    bounds = _lower_bounds(tables[0], tables[1], combinations, budget) if rest and lumps else [0.0] * len(combinations)
+    best: list[Option] = []
+    for bound, fixed in sorted(zip(bounds, combinations, strict=True), key=lambda pair: pair[0]):
+        if best and shortfall_and_error(best, budget) <= (0, bound):
+            break
         picks = _at_one_price(tables[0], tables[1], budget - sum(option.saving for option in fixed)) if rest else []
         chosen = dict(zip(lumps, fixed, strict=True)) | {i: rest[i][pick] for i, pick in zip(rest, picks, strict=True)}
-        outcomes.append([chosen[index] for index in range(len(menus))])
-    return min(outcomes, key=lambda options: shortfall_and_error(options, budget))
+        options = [chosen[index] for index in range(len(menus))]
+        best = min(best or options, options, key=lambda own: shortfall_and_error(own, budget))
+    return best
 
 
 def choose_evenly(menus: Sequence[Menu], budget: int, sizes: Sequence[int]) -> list[Option]:

@@ -1,7 +1,7 @@
 """What every edit provides."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from headshear.calibration.calibrator import Calibrator
 from headshear.calibration.options import Calibration
@@ -38,6 +38,10 @@ class Edit(Stage):
     @abstractmethod
     def plan(self, model: Model, calibrator: Calibrator) -> Plan:
         """Work out the changes, and leave the model as it was. `calibrator.windows(model)` gives tokens to measure."""
+
+    def for_runtime(self, runtime: str | None) -> Self:
+        """Itself, in a recipe whose output that program is to run."""
+        return self
 
     def outline(self, model: Model) -> Plan:
         """A plan with the kinds of settings and RoPE that `plan` may make, so that a format can refuse them early."""

@@ -20,7 +20,7 @@ from headshear.models import dimensions, outlined
 from headshear.models.anatomy import Layer, Model, attention_layers, layers_of
 from headshear.models.changes.plans import Plan, Sliding
 from headshear.models.changes.sliding_class import sliding_obstacle
-from headshear.models.costs import CACHE_DTYPE, kv_cache_bytes
+from headshear.models.costs import CACHE_DTYPE, LLAMA_CPP, kv_cache_bytes
 from headshear.system import Count, InputError, Share, Step, warn
 
 
@@ -42,6 +42,8 @@ class Window(Edit):
     sinks: Annotated[int, Field(ge=0, le=1024)] = 4
     cache_bits: Literal[8, 16] = 16
     stock: bool = False
+    # Whose way of holding a window `remove` counts by. It follows from the recipe's format.
+    runtime: Literal["llama.cpp"] | None = None
     samples: Count = 4
     layers: Selection | None = None
     heads: HeadSelection | None = None
@@ -71,6 +73,9 @@ class Window(Edit):
         if self.remove is None:
             return kv_cache_bytes(outlined(model, self.outline(model)), CACHE_DTYPE, context)
         return int(kv_cache_bytes(model, CACHE_DTYPE, context) * (1 - self.remove))
+
+    def for_runtime(self, runtime: str | None) -> Self:
+        return self.model_copy(update={"runtime": runtime}) if runtime == LLAMA_CPP and self.stock else self
 
     def default_tasks(self) -> list[dict[str, Any]]:
         return [{"task": "recall", "seq_len": self.context}]
@@ -108,7 +113,7 @@ class Window(Edit):
             return HeadChoices(model, self._chosen(model), context, self.sinks, self.cache_bits)
         if reason := sliding_obstacle(model):
             raise InputError(f"{reason}. Without stock, the checkpoint brings its own code.", "stock")
-        return LayerChoices(model, list(self._chosen(model)), context)
+        return LayerChoices(model, list(self._chosen(model)), context, self.runtime)
 
     def check(self, model: Model) -> None:
         choices = self._choices(model)

@@ -80,11 +80,11 @@ def _normalised(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def _score_rows(
     head: OutputLayer, hidden: Tensor, labels: Tensor, reference: tuple[OutputLayer, Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    """Losses and divergences [rows], from tiles of the vocabulary small enough to stay close to a CPU's cores."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Losses, divergences and agreements [rows], from tiles of the vocabulary that stay close to a CPU's cores."""
     size = CPU_TILE_TOKENS if hidden.is_cpu else max(1, logits_at_once(hidden.device) // (2 * len(hidden)))
     label_logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
-    totals, reference_totals, gaps = [], [], []
+    totals, reference_totals, gaps, peaks = [], [], [], []
     for start in range(0, len(head.weight), size):
         tile = slice(start, start + size)
         logits = head.logits(hidden, tile)
@@ -95,17 +95,20 @@ def _score_rows(
             expected = reference[0].logits(reference[1], tile).to(logits.device)
             within_tile, total = _normalised(expected)
             reference_totals.append(total)
+            top, choice = expected.max(-1, keepdim=True)
+            peaks.append(torch.stack([top[:, 0], logits.gather(1, choice)[:, 0], logits.amax(-1)]))
             gaps.append(divergence_terms(within_tile.exp_(), expected, logits).sum(-1))
     total = torch.stack(totals).logsumexp(0)
     if reference is None:
-        return total - label_logits, torch.zeros_like(total)
-    masses = torch.stack(reference_totals)
-    return total - label_logits, (masses.softmax(0) * torch.stack(gaps)).sum(0) + (total - masses.logsumexp(0))
+        return total - label_logits, torch.zeros_like(total), torch.ones_like(total)
+    masses, (theirs, at_theirs, ours) = torch.stack(reference_totals), torch.stack(peaks, 1)
+    divergences = (masses.softmax(0) * torch.stack(gaps)).sum(0) + (total - masses.logsumexp(0))
+    return total - label_logits, divergences, (at_theirs.gather(0, theirs.argmax(0)[None])[0] >= ours.amax(0)).float()
 
 
 @torch.no_grad()
-def score(predictions: Predictions, reference: Predictions | None = None) -> tuple[Tensor, Tensor | None]:
-    """Each target's loss [windows, targets] in nats and, given a reference, KL(reference || predictions)."""
+def compared(predictions: Predictions, reference: Predictions | None) -> tuple[Tensor, Tensor | None, Tensor]:
+    """As `score`, and 1 wherever the reference's likeliest token is also the likeliest here."""
     head, (count, targets, _) = predictions.head, predictions.hidden.shape
     hidden, device = predictions.hidden.flatten(0, 1), head.weight.device
     labels = predictions.windows[:, -targets:].flatten().to(device)
@@ -117,9 +120,14 @@ def score(predictions: Predictions, reference: Predictions | None = None) -> tup
 
     with mixed_precision(device, head.dtype):
         tiles = shared_map(score_tile, range(0, len(hidden), _TILE_ROWS), "Computing the loss")
-    losses, divergences = torch.cat(tiles, 1)
+    losses, divergences, agreed = torch.cat(tiles, 1).view(3, count, targets)
     require_finite(losses + divergences, "The model's logits", head.dtype)
-    return losses.view(count, targets), None if reference is None else divergences.view(count, targets)
+    return losses, None if reference is None else divergences, agreed
+
+
+def score(predictions: Predictions, reference: Predictions | None = None) -> tuple[Tensor, Tensor | None]:
+    """Each target's loss [windows, targets] in nats and, given a reference, KL(reference || predictions)."""
+    return compared(predictions, reference)[:2]
 
 
 def token_losses(model: Model, windows: Tensor, compute: Compute, targets: int | None = None) -> Tensor:

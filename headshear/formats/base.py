@@ -1,7 +1,9 @@
 """What every format of quantised weights provides: its options, block types, writer, reader and card text."""
 
+import shlex
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,11 +14,33 @@ from headshear.checkpoints.origin import Origin
 from headshear.checkpoints.tokenizer_files import load_tokenizer
 from headshear.checkpoints.weight_files import weight_files
 from headshear.compress.quantize.block_types import BlockType
+from headshear.compress.quantize.container import Container
 from headshear.compress.quantize.result import QuantizedModel
-from headshear.compress.quantize.storage import Container
 from headshear.data.turns import ChatRules
 from headshear.models import Model, Tokenizer
-from headshear.system import Options
+from headshear.system import InputError, Options
+
+
+class NeedsOriginal(InputError):
+    """The files can be read only beside the model that they were made from."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a card's reader finds the model: in a folder, or in a repository."""
+
+    folder: str
+    files: Collection[str] = ()
+    repository: str | None = None
+    revision: str | None = None
+
+    def path(self, name: str = "") -> str:
+        """For a shell. The first star of a name stands for a part that is not told."""
+        return "*".join(part and shlex.quote(part) for part in f"{self.folder}/{name}".rstrip("/.").split("*", 1))
+
+    def download(self) -> list[str]:
+        revision = f" --revision {self.revision}" * bool(self.revision)
+        return [f"hf download {self.repository}{revision} --local-dir {self.folder}"] * bool(self.repository)
 
 
 class Format(Options):
@@ -29,27 +53,57 @@ class Format(Options):
     types: ClassVar[tuple[BlockType, ...]]
     # Options that may hold a local path.
     path_options: ClassVar[tuple[str, ...]] = ()
-    # Whether an output is a transformers checkpoint, with its config and tokenizer beside the weights.
+    # Whether an output is a folder, with its config and tokenizer beside the weights.
     is_checkpoint: ClassVar[bool] = False
+    # What the Hub is told loads it.
+    library: ClassVar[str | None] = None
+    # For an output that is no checkpoint: the names of what else it may write beside its weights.
+    side_files: ClassVar[tuple[str, ...]] = ()
+    # The program that runs it, where that is not transformers.
+    runtime: ClassVar[str | None] = None
+    # Whether `read_model` takes `stream=True`, and then leaves the weights in files.
+    streams: ClassVar[bool] = False
 
-    def check(self, model: Model, tokenizer: Tokenizer | None) -> None:
+    def check(self, model: Model, tokenizer: Tokenizer | None, is_edited: bool = False) -> None:
         """Refuse, by name, a family, tokenizer or RoPE that it cannot hold. The model may be a skeleton."""
 
     def check_weights(self, model: Model) -> None:
         """As `check`, for a model that has its weights and has not been edited by the run yet."""
 
+    def sizes_skeletons(self, model: Model, tokenizer: Tokenizer) -> bool:
+        """Whether `container` can do without this model's weights."""
+        return True
+
     @abstractmethod
     def container(self, model: Model, tokenizer: Tokenizer) -> Container:
-        """What it can hold of this model, which may be a skeleton."""
+        """What it can hold of this model."""
 
     @abstractmethod
     def write(self, quantized: QuantizedModel, tokenizer: Tokenizer, folder: Path) -> list[Path]:
         """Write the model's files, one tensor in memory at a time, and return those that hold its weights."""
 
+    def verify(self, origin: Origin, model: Model, tokenizer: Tokenizer) -> str | None:
+        """Compare what was written with `model` in its own runtime, and say so in a sentence, or else fail."""
+        return None
+
+    def read_beside(self, origin: Origin, original: Model, tokenizer: Tokenizer, container: Container | None) -> Model:
+        """In place of `read_model`, where `read_config` raises `NeedsOriginal`."""
+        raise NotImplementedError
+
     @classmethod
-    def card_text(cls, folder: str, files: list[str], is_stock: bool) -> str:
-        """Markdown on how to run the model in `folder`, and what is tested. `files` are those named *.FORMAT there."""
+    def card_text(cls, place: Place, size: dict[str, Any], is_stock: bool) -> str:
+        """Markdown on how to run one size, which is an entry of the results' `sizes`."""
         return ""
+
+    @classmethod
+    def pointing_to(cls, folder: Path, file: str) -> dict[str, str]:
+        """The text of those of the folder's side files that name a size, for when they are to name that file."""
+        return {}
+
+    @classmethod
+    def command(cls, place: Place, size: dict[str, Any]) -> str | None:
+        """The line that runs that size in the memory that was counted."""
+        return None
 
     @classmethod
     @abstractmethod
@@ -74,7 +128,7 @@ class Format(Options):
     @classmethod
     @abstractmethod
     def tensor_types(cls, origin: Origin) -> dict[str, str]:
-        """The name of each tensor's type, by the names of the model's parameters."""
+        """The name of each matrix's type, by the names of the model's parameters."""
 
     @classmethod
     def weight_files(cls, origin: Origin) -> list[Path]:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from headshear.checkpoints.configs import AlreadyQuantized, load_config
+from headshear.checkpoints.configs import AlreadyQuantized
 from headshear.checkpoints.contents import Ignored
 from headshear.checkpoints.origin import Origin
-from headshear.formats.base import Format
+from headshear.checkpoints.sources import open_checkpoint
+from headshear.formats.base import Format, NeedsOriginal
 from headshear.formats.compressed_tensors.format import CompressedTensors
 from headshear.formats.gguf.format import Gguf
 from headshear.system import InputError, PathLike, expanded
@@ -18,13 +19,19 @@ DEFAULT_FORMAT = "gguf"
 def find_files(
     name: PathLike, revision: str | None = None, ignored: Ignored = frozenset()
 ) -> tuple[Any, Origin, type[Format] | None]:
-    """A model's config, its origin, and its format if it is quantised."""
+    """A model's config, its origin, and its format if it is quantised.
+
+    In place of the config stands a `NeedsOriginal` where the files do not describe a model that headshear knows.
+    """
     try:
-        return *load_config(name, revision, ignored), None
+        return *open_checkpoint(name, revision, ignored), None
     except InputError as error:
         refusal = error
     named = refusal.origin if isinstance(refusal, AlreadyQuantized) else Origin(expanded(name), revision)
     for kind in FORMATS.values():
         if (origin := kind.find(named)) is not None:
-            return kind.read_config(origin, ignored), origin, kind
+            try:
+                return kind.read_config(origin, ignored), origin, kind
+            except NeedsOriginal as error:
+                return error, origin, kind
     raise refusal

@@ -7,7 +7,7 @@ from headshear.formats.registry import FORMATS
 from headshear.reports.blocks import Block, Cell, HeatMap, Table
 
 _BITS = {kind.name: kind.bits for format in FORMATS.built_in.values() for kind in format.types}
-_IN_A_LAYER = re.compile(r"(?:.*\.)?layers\.(\d+)\.(?:\w+\.)?(.+)\.weight")
+_IN_A_LAYER = re.compile(r"(?:.*\.)?(?:layers|blk|h)\.(\d+)\.(?:\w+\.(?!weight$))?(.+?)(?:\.weight)?")
 
 
 def type_counts(types: dict[str, str]) -> str:

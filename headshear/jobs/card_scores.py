@@ -37,6 +37,8 @@ def card_folder(source: ModelSource) -> Path:
     weights = source.format.weight_files(source.files) if isinstance(source, QuantizedCheckpoint) else []
     for stranger in {file.name for file in weights}.difference(record.get("files", [])):
         raise InputError(f"the card in {folder} is not about {stranger}. Write its scores with -o.", "update_card")
+    if weights and weights[0].name in (row["file"] for row in record.get("sizes", []) if not row.get("described")):
+        raise InputError(f"the card's scores are of another size than {weights[0].name}. Use -o.", "update_card")
     if not os.access(folder, os.W_OK):
         raise InputError(f"{folder} cannot be written. Change its permissions, or copy it.", "update_card")
     read_card(folder)

@@ -72,11 +72,12 @@ def forecast(recipe: Recipe, source: ModelSource, job: Job, variants: Collection
     )
     if recipe.quantize is not None:
         budget, before = recipe.quantize, befores["bytes"]
-        after = min(disk["checkpoint"], before)
+        sizes_asked = budget.rough_bytes(befores["parameters"], recipe.format.types if recipe.format else ())
+        after = min(max(sizes_asked), before)
         savings["bytes"], rows[-1] = size_change(before, after), ["Bytes", before, after, f"{1 - after / before:.2%}"]
         rows, note = (
             rows[-2 if removed else -1 :],
-            "The file takes at most this." if budget.size and after < before else "Roughly.",
+            "The file takes at most this." if str(budget.size)[0].isdigit() and after < before else "Roughly.",
         )
     rows[-1][1:3] = (size if size is None else shown_size(int(size)) for size in rows[-1][1:3])
     if cache := _cache_saving(model, recipe):

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,17 @@ from headshear.checkpoints.loading import load_model
 from headshear.checkpoints.origin import Origin, origin_of
 from headshear.checkpoints.splitting import as_published
 from headshear.checkpoints.tokenizer_files import load_tokenizer
+from headshear.compress.quantize.container import Container
 from headshear.evaluate.task import Subject, Task
 from headshear.execution.precision import pick_dtype
-from headshear.formats.base import Format
+from headshear.formats.base import Format, NeedsOriginal
 from headshear.formats.registry import find_files
 from headshear.formats.type_maps import found_types
 from headshear.jobs.savings import current_sizes
 from headshear.models import Model, Sizes, Tokenizer, require_supported, skeleton
 from headshear.models.identity import model_digest, tokenizer_digest
 from headshear.recipes.applying import history_of
-from headshear.system import Compute, InputError, log
+from headshear.system import Compute, InputError, log, parse
 from headshear.system.devices import dtype_name
 from headshear.system.disk_cache.entries import key_digest
 
@@ -38,6 +39,8 @@ class Loading:
     # None until resources/admission.py has decided.
     stream: bool | None = None
     device_map: str | None = None
+    # The options of the format of a quantised model, such as its converter.
+    reading: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ignored(self) -> Ignored:
@@ -85,6 +88,11 @@ class ModelSource(ABC):
     def paths(self) -> list[str]:
         return [self.origin.location] if self.origin else []
 
+    @property
+    def streams(self) -> bool:
+        """Whether it can be loaded with its weights left in files."""
+        return False
+
     def sizes(self) -> Sizes:
         return Sizes.of(self.skeleton())
 
@@ -125,6 +133,8 @@ class _InFiles(ModelSource):
 
 
 class Checkpoint(_InFiles):
+    streams = True
+
     def skeleton(self) -> Model:
         return skeleton(self.config)
 
@@ -146,6 +156,10 @@ class QuantizedCheckpoint(_InFiles):
     # For text, if it is read through the tokenizer of the model that it is compared with.
     borrowed: Tokenizer | None = None
 
+    @property
+    def streams(self) -> bool:
+        return self.format.streams
+
     def skeleton(self) -> Model:
         return skeleton(self.config).float()
 
@@ -157,12 +171,7 @@ class QuantizedCheckpoint(_InFiles):
         )
 
     def types(self) -> dict[str, str]:
-        model = self.skeleton()
-        return {
-            name: kind
-            for name, kind in self.format.tensor_types(self.files).items()
-            if model.get_parameter(name).ndim > 1
-        }
+        return self.format.tensor_types(self.files)
 
     def require_editable(self) -> None:
         kind = self.format.model_fields["format"].default
@@ -172,26 +181,53 @@ class QuantizedCheckpoint(_InFiles):
         return self.borrowed or self.format.read_tokenizer(self.files, self.config, job.trust_remote_code)
 
     def paired_with(self, other: ModelSource, job: Loading) -> ModelSource:
-        return self if isinstance(other, QuantizedCheckpoint) else self.beside(other.tokenizer(job))
-
-    def beside(self, theirs: Tokenizer) -> "QuantizedCheckpoint":
-        """Itself, set up to be compared with a checkpoint that has this tokenizer."""
-        return replace(self, borrowed=self.format.borrowing(self.files, theirs))
+        if isinstance(other, QuantizedCheckpoint) or self.borrowed or job.dry_run:
+            return self
+        return replace(self, borrowed=self.format.borrowing(self.files, other.tokenizer(job)))
 
     def check_tasks(self, tasks: Sequence[Task], job: Loading) -> None:
         if any(task.task == "cost" for task in tasks):
             raise InputError(
                 f"cost would time {self.name} expanded. Time it in its own runtime, such as llama-bench.", "tasks"
             )
-        if job.stream or job.device_map:
-            raise InputError(
-                f"{self.name} is expanded whole, in float32. Leave --stream and --device-map out.", "stream"
-            )
+        if job.device_map or (job.stream and not self.format.streams):
+            option = "device_map" if job.device_map else "stream"
+            raise InputError(f"{self.name} is expanded on one device, in float32. Leave this out.", option)
         super().check_tasks(tasks, job)
 
     def load(self, job: Loading, compute: Compute, output: Path | None = None) -> Subject:
-        model, rules = self.format.read_model(self.files, job.device), self.format.chat_rules(self.files, self.borrowed)
+        model, rules = self._read(job, compute), self.format.chat_rules(self.files, self.borrowed)
         return Subject(model, self.tokenizer(job), compute, output, chat_rules=rules)
+
+    def _read(self, job: Loading, compute: Compute) -> Model:
+        return self.format.read_model(self.files, job.device, **({"stream": True} if job.stream else {}))
+
+
+@dataclass(frozen=True, eq=False)
+class DerivedCheckpoint(QuantizedCheckpoint):
+    """One that is read into its original's class. Until it is paired with that, `config` says why it cannot be."""
+
+    original: ModelSource | None = None
+    # What it was written for, if that is known, which spares converting the original again.
+    container: Container | None = None
+
+    def _original(self) -> ModelSource:
+        if self.original is None:
+            raise self.config
+        return self.original
+
+    def skeleton(self) -> Model:
+        return skeleton(self._original().skeleton().config).float()
+
+    def paired_with(self, other: ModelSource, job: Loading) -> ModelSource:
+        if isinstance(other, QuantizedCheckpoint) or self.original:
+            return self
+        return QuantizedCheckpoint.paired_with(replace(self, original=other), other, job)
+
+    def _read(self, job: Loading, compute: Compute) -> Model:
+        original = (source := self._original()).load(Loading() if isinstance(source, LiveModel) else job, compute)
+        container = next((own.container for own in history_of(original.model).quantized), self.container)
+        return parse(self.format, job.reading).read_beside(self.files, original.model, original.tokenizer, container)
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +280,8 @@ def find_model(
         if tokenizer is not None:
             raise InputError(f"{model} brings its own. Leave it out, or pass a live model.", "tokenizer")
         config, origin, kind = find_files(model, revision, ignored)
-        return QuantizedCheckpoint(config, origin, kind) if kind else Checkpoint(config, origin)
+        quantized = DerivedCheckpoint if isinstance(config, NeedsOriginal) else QuantizedCheckpoint
+        return quantized(config, origin, kind) if kind else Checkpoint(config, origin)
     require_supported(model)
     if revision is not None:
         raise InputError(f"{revision!r} is for a Hub name, and the model is already loaded. Leave it out.", "revision")

@@ -1,6 +1,7 @@
 """The phases that a job goes through, with the work that its steps state."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from headshear.evaluate.task import Task
 from headshear.execution.workload import Workload
@@ -14,6 +15,7 @@ from headshear.system.timeline import Phase, Timeline
 LOADING, SAVING, RELOADING = "Loading the model", "Saving", "Reloading the saved files"
 ORIGINAL, EDITED = "Measuring the original", "Measuring the edited model"
 BASELINE, MEASURING = "Measuring the baseline", "Measuring the model"
+PEERS = "Measuring llama.cpp's own files"
 
 
 def measuring(title: str, tasks: Sequence[Task], load: Workload, expanded: bool = False) -> Phase:
@@ -34,10 +36,15 @@ def _ablating(variant: Variant, load: Workload) -> Phase:
     return Phase(variant.title, editing | scoring.work, scoring.is_bounded and all(own.is_bounded for own in needs))
 
 
-def run_timeline(recipe: Recipe, load: Workload, variants: Collection[Variant] = ()) -> Timeline:
+def run_timeline(
+    recipe: Recipe, load: Workload, variants: Collection[Variant] = (), compares: bool = False
+) -> Timeline:
     steps = [Phase(step_title(name), needs.work, needs.is_bounded) for name, needs in needs_of(load, recipe)]
     loading, saving, reloading = (Phase(title, {None: load.reading()}) for title in (LOADING, SAVING, RELOADING))
     original = [measuring(ORIGINAL, recipe.evaluate, load)] * bool(recipe.evaluate)
     edited = [measuring(EDITED, recipe.evaluate, load, bool(recipe.quantize) and not load.streamed)] * len(original)
     ablation = [_ablating(variant, load) for variant in variants]
-    return timeline_of([loading, *steps, saving, *original, *ablation, reloading, *edited], load)
+    files = recipe.quantize.files if recipe.quantize else 1
+    edited = [replace(phase, work={step: work * files for step, work in phase.work.items()}) for phase in edited]
+    peers = [Phase(PEERS, {}, False)] * compares
+    return timeline_of([loading, *steps, saving, *original, *ablation, *peers, reloading, *edited], load)

@@ -19,8 +19,9 @@ from headshear.jobs import phases
 from headshear.jobs.ablation import Outcome, Places, Variant, ablation_record, measure_variants, variants_of
 from headshear.jobs.forecast import forecast
 from headshear.jobs.job import Job
-from headshear.jobs.model_folder import edit_record, write_records
-from headshear.jobs.models import ModelSource, QuantizedCheckpoint, find_model
+from headshear.jobs.model_folder import Written, write_records, write_sizes
+from headshear.jobs.models import ModelSource, find_model
+from headshear.jobs.peers import measure_peers, require_comparable
 from headshear.jobs.preflight import (
     preflight_warnings,
     suited_to_model,
@@ -28,15 +29,16 @@ from headshear.jobs.preflight import (
     warn_of_deep_cuts,
     warn_of_short_texts,
 )
+from headshear.jobs.reloading import Reloading
 from headshear.jobs.resources.admission import admitted, workload
-from headshear.models import Model, snapshot
-from headshear.recipes.applying import apply_recipe, check_format, check_recipe, history_of, write_model
+from headshear.models import Model
+from headshear.recipes.applying import apply_recipe, check_format, check_recipe, history_of
 from headshear.recipes.schema import Recipe, path_entries
 from headshear.reports.result import Result
 from headshear.system import InputError, warn
 from headshear.system.files.outputs import Output
 from headshear.system.files.ownership import Kind
-from headshear.system.processes import count, gathered, writes_output
+from headshear.system.processes import writes_output
 from headshear.system.progress import begin, in_phases, log
 
 # Boilerplate repeats in any two texts, so a smaller share is not worth a warning.
@@ -73,6 +75,8 @@ def prepare(recipe: Recipe, job: Job, kind: Kind = "model") -> ModelSource:
 
 def _checked_variants(recipe: Recipe, source: ModelSource, job: Job) -> dict[Places, Variant]:
     variants = variants_of(recipe)
+    if recipe.quantize:
+        recipe.quantize.require_one_file()
     for variant in variants.values():
         try:
             check_output_format(variant.recipe, source, job)
@@ -103,14 +107,14 @@ def warn_of_earlier_edits(model: Model) -> None:
 
 
 @contextmanager
-def _kept_if_stopped(output: Output, folder: Path, command: str, record: dict[str, Any]) -> Iterator[None]:
+def _kept_if_stopped(output: Output, folder: Path, command: str, sizes: list[Written]) -> Iterator[None]:
     """The model is whole by now, so whatever stops the run, it stays."""
     try:
         yield
     except BaseException:
         if writes_output():
             with suppress(Exception):
-                write_records(folder, command, record, warnings={_STOPPED: _STOPPED})
+                write_records(folder, command, sizes, {_STOPPED: _STOPPED})
             warn(f"The model was finished, but not its scores and report. It is kept in {output.set_aside(folder)}.")
         raise
 
@@ -123,61 +127,56 @@ def _edit_save_and_score(
     output: Output,
     folder: Path,
     variants: dict[Places, Variant] | None,
+    compare: bool,
 ) -> Result:
     compute = recipe.compute(job.batch_size)
     begin(phases.LOADING)
     subject = source.load(job, compute, folder / "baseline")
-    tokenizer = subject.tokenizer
     warn_of_earlier_edits(subject.model)
-    calibrator = Calibrator(recipe.calibration, tokenizer, compute)
-    # A process that writes no checkpoint may not even see it, so it goes back to the edited model that it holds.
-    # So do all, if the quantised file would have to be expanded beyond their memory.
-    reloads = writes_output() and not (recipe.quantize and (job.stream or job.device_map or count() > 1))
-    undo = apply_recipe(subject.model, recipe, calibrator, expand=not reloads and bool(recipe.evaluate))
-    calibration, record = calibrator.read_so_far(), {}
-    memo = calibrator.memo if variants else Memo()
-    del calibrator
+    calibrator = Calibrator(recipe.calibration, subject.tokenizer, compute)
+    undo = apply_recipe(subject.model, recipe, calibrator, expand=False)
+    calibration, memo = calibrator.read_so_far(), calibrator.memo if variants else Memo()
+    calibrator.memo = Memo()
     begin(phases.SAVING)
     try:
-        if writes_output():
-            write_model(subject.model, subject.tokenizer, folder)
-            record = edit_record(subject.model, tokenizer, folder)
-        redo = None if reloads else snapshot(subject.model)
+        sizes = write_sizes(subject.model, subject.tokenizer, folder) if writes_output() else []
+        made = [(own.container, own.file_bytes) for own in history_of(subject.model).quantized]
+        with _kept_if_stopped(output, folder, command, sizes):
+            reloading = Reloading(subject, sizes, recipe, job)
     finally:
         undo()
-    with _kept_if_stopped(output, folder, command, record):
+    with _kept_if_stopped(output, folder, command, sizes):
         begin(phases.ORIGINAL)
-        baseline = evaluate(recipe.evaluate, subject)
+        baseline, more = evaluate(recipe.evaluate, subject), dict[str, Any]()
         outcomes = None if variants is None else measure_variants(variants, subject, baseline, memo)
-        del memo
-        written, own = find_model(folder) if writes_output() else None, []
-        if isinstance(written, QuantizedCheckpoint):
-            written = written.beside(tokenizer)
-            # Even where the weights are not read back, it is the file that says how a chat is held.
-            own = [(written.tokenizer(job), written.format.chat_rules(written.files, written.borrowed))] if redo else []
-        as_written = gathered(own)
-        if redo is None and written is not None:
-            # Frees the original before its edited copy is loaded.
-            del subject, undo
-            gc.collect()
-            begin(phases.RELOADING)
-            subject = written.load(job, compute, folder)
-        elif redo is not None:
-            redo()
-            tokenizer, rules = next(iter(as_written), (tokenizer, None))
-            subject = replace(subject, tokenizer=tokenizer, output=folder, checkpoint=None, chat_rules=rules)
-        begin(phases.EDITED)
-        evaluation = evaluate(recipe.evaluate, subject, baseline)
+        if compare:
+            begin(phases.PEERS)
+            more["peers"] = measure_peers(subject, recipe, made, calibrator, baseline, job)
+        # Frees the original before its edited copy is loaded.
+        del subject, undo, memo, made
+        gc.collect()
+        evaluations: list[Evaluation] = []
+        for subject in reloading.subjects(folder):
+            if not evaluations:
+                begin(phases.EDITED)
+            evaluations.append(evaluate(recipe.evaluate, subject, baseline))
+            del subject
         if not writes_output():
             return Result.nothing(command)
-        warn_of_overlap(evaluation, calibration)
+        for size, evaluation in zip(sizes, evaluations, strict=True):
+            size.evaluation = evaluation
+        warn_of_overlap(evaluations[0], calibration)
         if outcomes is not None:
-            record["ablation"] = ablation_record(recipe, outcomes, Outcome(record["savings"], evaluation))
-        return write_records(folder, command, record, evaluation)
+            more["ablation"] = ablation_record(recipe, outcomes, Outcome(sizes[0].record["savings"], evaluations[0]))
+        return write_records(folder, command, sizes, **more)
 
 
-def run_recipe(recipe: Recipe, job: Job, command: str = "run", may_chat: bool = False, ablate: bool = False) -> Result:
+def run_recipe(
+    recipe: Recipe, job: Job, command: str = "run", may_chat: bool = False, ablate: bool = False, compare: bool = False
+) -> Result:
     source = prepare(recipe, job)
+    if compare:
+        require_comparable(recipe)
     recipe = suited_to_model(recipe, source, job, may_chat)
     warn_of_deep_cuts(recipe, source.skeleton())
     warn_of_short_texts(recipe, source.skeleton())
@@ -189,6 +188,6 @@ def run_recipe(recipe: Recipe, job: Job, command: str = "run", may_chat: bool = 
         preflight_warnings(recipe, source, job)
         return replace(forecast(recipe, source, job, ablated), command=command)
     output, job = job.destination("model"), admitted(job, source, recipe, saves=True)
-    timeline = phases.run_timeline(recipe, workload(source.skeleton(), recipe, job, bool(job.stream)), ablated)
+    timeline = phases.run_timeline(recipe, workload(source.skeleton(), recipe, job, bool(job.stream)), ablated, compare)
     with output.staged() as folder, in_phases(timeline):
-        return _edit_save_and_score(recipe, source, job, command, output, folder, variants)
+        return _edit_save_and_score(recipe, source, job, command, output, folder, variants, compare)

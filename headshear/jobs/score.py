@@ -56,7 +56,7 @@ def score_model(
     present: Presenter = _with_scores,
 ) -> Result:
     """Run `tasks` on a model, after its baseline if there is one. Only one of the two is loaded at a time."""
-    if baseline is not None and not job.dry_run:
+    if baseline is not None:
         source, baseline = source.paired_with(baseline, job), baseline.paired_with(source, job)
     sources = [source, *([baseline] if baseline else [])]
     texts = [path for task in tasks for option in task.path_options if isinstance(path := getattr(task, option), str)]

@@ -6,6 +6,7 @@ from headshear.models.anatomy import (
     Layer,
     Model,
     Tokenizer,
+    attention_layers,
     is_stock,
     layer_settings,
     layers_of,

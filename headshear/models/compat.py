@@ -47,6 +47,26 @@ def model_from_config(kind: Any, config: Any, **options: Any) -> Any:
         return kind._from_config(config, **options)
 
 
+def from_fp8(weight: Tensor, scales: Tensor, block: list[int] | None, dtype: torch.dtype) -> Tensor:
+    """transformers takes the blocks' size from the shapes, so a last block that is not full is filled first."""
+    rows, columns = weight.shape[-2:]
+    if block and scales.ndim > 1 and weight.is_floating_point() and (rows % block[0] or columns % block[1]):
+        weight = torch.nn.functional.pad(weight.float(), (0, -columns % block[1], 0, -rows % block[0]))
+        return from_fp8(weight, scales, None, dtype)[..., :rows, :columns]
+    with _needed_for("Reading FP8 weights"):
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+        given = {"weight": weight, "weight_scale_inv": scales}
+        return Fp8Dequantize(None).convert(given, full_layer_name="weight")["weight"].to(dtype)
+
+
+def from_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    with _needed_for("Reading MXFP4 weights"):
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        return convert_moe_packed_tensors(blocks, scales, dtype=dtype).cpu()
+
+
 def attention_implementation(config: Any) -> str | None:
     with _needed_for("Reading a model's attention function"):
         return config._attn_implementation

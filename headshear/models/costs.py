@@ -12,6 +12,7 @@ from headshear.runtime.windows import packed_bytes, windows_of
 
 # What runtimes keep a cache in, and so what shares of it count against.
 CACHE_DTYPE = torch.bfloat16
+LLAMA_CPP = "llama.cpp"
 
 
 def part_sizes(model: Model) -> dict[str, int]:
@@ -37,10 +38,19 @@ def slot_bytes(attention: Attention, dtype: torch.dtype, bits: int | None) -> in
     return packed_bytes(attention.head_dim) if bits == 8 else 2 * attention.head_dim * dtype.itemsize
 
 
-def _layer_cache_bytes(attention: Attention, window: dict[str, Any] | None, dtype: torch.dtype, context: int) -> int:
+def held_tokens(window: int | None, context: int, runtime: str | None = None) -> int:
+    """llama.cpp holds a batch of 512 beyond a window, and whole blocks of 256."""
+    if runtime != LLAMA_CPP:
+        return min(context, window or context)
+    return -(-min(context, window + 512 if window else context) // 256) * 256
+
+
+def _layer_cache_bytes(
+    attention: Attention, window: dict[str, Any] | None, dtype: torch.dtype, context: int, runtime: str | None = None
+) -> int:
     """What a layer holds for one row after `context` tokens, under a `window` setting or without one."""
     if window is None:
-        return attention.kv_heads * min(context, attention.window or context) * slot_bytes(attention, dtype, None)
+        return attention.kv_heads * held_tokens(attention.window, context, runtime) * slot_bytes(attention, dtype, None)
     slots = sum(len(own.heads) * own.slots(context) for own in windows_of(window))
     return slots * slot_bytes(attention, dtype, window.get("bits"))
 
@@ -79,5 +89,5 @@ class Sizes:
         """The parameters of those parts, among which q and k may stand for their shares of qk."""
         return sum((self.parts | self.apart)[name] for name in names if not (name in self.apart and "qk" in names))
 
-    def cache_bytes(self, context: int) -> int:
-        return sum(_layer_cache_bytes(*attention, CACHE_DTYPE, context) for attention in self.attentions)
+    def cache_bytes(self, context: int, runtime: str | None = None) -> int:
+        return sum(_layer_cache_bytes(*attention, CACHE_DTYPE, context, runtime) for attention in self.attentions)

@@ -46,9 +46,9 @@ def _is_transposed(model: Model, name: str) -> bool:
     return getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
 
 
-def as_rows(model: Model, name: str) -> Tensor:
-    """A parameter. A stack of experts is given as [experts * outputs, inputs]."""
-    values = model.get_parameter(name).detach()
+def as_rows(model: Model, name: str, values: Tensor | None = None) -> Tensor:
+    """A parameter, or other values in its shape. A stack of experts is given as [experts * outputs, inputs]."""
+    values = model.get_parameter(name).detach() if values is None else values
     return (values.mT if _is_transposed(model, name) else values).flatten(0, 1) if values.ndim == 3 else values
 
 

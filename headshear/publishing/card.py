@@ -12,13 +12,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from headshear.checkpoints.base_card import TAG
 from headshear.checkpoints.side_files import CARD, LICENCE, files_of
 from headshear.editors import EDITS
-from headshear.formats.registry import DEFAULT_FORMAT, FORMATS
+from headshear.formats.base import Place
+from headshear.formats.registry import DEFAULT_FORMAT
 from headshear.formats.type_maps import found_types, type_counts
 from headshear.models.changes.settings import settings_in
 from headshear.publishing.card_base import steps_of
-from headshear.publishing.public_record import public_record
+from headshear.publishing.card_files import files_section, format_of, sizes_of
+from headshear.publishing.public_record import public_record, public_sizes
 from headshear.reports.ablation import ablation_tables
-from headshear.reports.answers import answer_tables
+from headshear.reports.answers import featured_answers
 from headshear.reports.blocks import Cell, Table
 from headshear.reports.markdown import escape, fenced, table_to_markdown
 from headshear.reports.summaries import savings_table, score_blocks
@@ -101,11 +103,11 @@ def scored_sections(record: dict[str, Any]) -> dict[str, str]:
     """By title, the text of the sections that a later evaluation replaces. `record` is a public one."""
     scores = record.get("scores", {})
     tables = score_blocks({name: score for name, score in scores.items() if score["headline"]} or scores)
-    tables[1:1] = [answer_tables(task)[0] for task in record["tasks"] if task.get("answers")]
+    featured = [featured_answers(task) for task in record["tasks"] if task.get("answers")]
     verdict = ("> " * (text.kind == "warning") + escape(text.text) for text in verdict_blocks(verdict_of(record)))
     return {
         "Verdict": "\n\n".join(verdict),
-        "Scores": _render("card_scores.md", warnings=record["warnings"], tables=tables),
+        "Scores": _render("card_scores.md", warnings=record["warnings"], tables=tables, featured=featured),
     }
 
 
@@ -121,16 +123,12 @@ def _own_values(folder: Path, record: dict[str, Any]) -> tuple[str, list[str], d
     tags = [edit["type"].replace("_", "-") for edit in recipe["edits"]]
     if not (types := found_types(record["findings"])):
         return "card_edited.md", tags, values
-    name, is_local = recipe.get("format", DEFAULT_FORMAT), (record["model"] or {"local": True})["local"]
-    # A file may bear the name of the user's folder.
-    names = [f"*{path.suffix}" if is_local else path.name for path in sorted(folder.glob(f"*.{name}"))]
-    usage = FORMATS[name].card_text(PLACEHOLDER, names, record["stock"]) if name in FORMATS else ""
-    values |= {"format": name, "types": type_counts(types), "usage": usage}
-    return (
-        "card_quantized.md",
-        [*tags, name],
-        values | {"is_checkpoint": name in FORMATS and FORMATS[name].is_checkpoint},
-    )
+    name, kind = recipe.get("format", DEFAULT_FORMAT), format_of(record)
+    names = [path.name for path in folder.iterdir()]
+    sizes = public_sizes(sizes_of(record, names), record["model"])
+    files = files_section(record, sizes, Place(PLACEHOLDER, names))
+    values |= {"format": name, "types": type_counts(types), "files": files, "is_one_folder": sizes[0]["file"] == "."}
+    return "card_quantized.md", [*tags, name], values | {"library": kind and kind.library}
 
 
 def with_metadata(body: str, metadata: dict[str, Any]) -> str:
@@ -149,7 +147,7 @@ def card_text(folder: Path, results: dict[str, Any]) -> str:
         record,
         [*tags, *["conversational"] * record.get("chat", False)],
         **base["metadata"],
-        library_name="transformers" if values.get("is_checkpoint", True) else None,
+        library_name=values.get("library", "transformers"),
         base_model_relation="quantized" if "format" in values and "base_model" in base["metadata"] else None,
     )
     licence = base["metadata"].get("license_name") or base["metadata"].get("license") or []

@@ -58,4 +58,6 @@ def base_record(origin: Origin | None) -> dict[str, Any]:
     for message in (gaps := _gaps(origin)):
         warn(message)
     edited = bool(lineage["steps"]) or is_tagged(card_values(origin))
-    return {"edited": edited, "metadata": metadata, "warnings": gaps} | (lineage if edited else {})
+    form = {"quantised_as": origin.quantised_as, "adapter": origin.merged_into is not None}
+    record = {"edited": edited, "metadata": metadata, "warnings": gaps} | (lineage if edited else {})
+    return record | {key: value for key, value in form.items() if value}

@@ -15,7 +15,7 @@ from headshear.system.files.reading import read_small_text
 from headshear.system.files.yaml_files import parse_yaml
 
 # Where a section goes on a card that lacks it.
-_BEFORE = {"Verdict": "Load it", "Scores": "Limits"}
+_BEFORE = {"Verdict": "(Files|Load it)", "Files": "Load it", "Scores": "Limits"}
 
 
 def read_card(folder: Path) -> tuple[dict[str, Any], str]:
@@ -28,7 +28,7 @@ def read_card(folder: Path) -> tuple[dict[str, Any], str]:
     return metadata, text[block.end() :] if block else text
 
 
-def _with_section(body: str, title: str, content: str) -> str:
+def with_section(body: str, title: str, content: str) -> str:
     section = f"## {title}\n\n{content.strip()}\n\n"
     for pattern in (rf"^## {title}[ \t]*\n.*?(?=^##? |\Z)", rf"^(?=## {_BEFORE[title]}[ \t]*$)"):
         if found := re.search(pattern, body, re.MULTILINE | re.DOTALL):
@@ -40,6 +40,6 @@ def updated_card(folder: Path, results: dict[str, Any]) -> str:
     """The folder's card with the verdict, scores and `model-index` of `results`."""
     (metadata, body), record = read_card(folder), public_record(results)
     for title, content in scored_sections(record).items():
-        body = _with_section(body, title, content)
+        body = with_section(body, title, content)
     index = card_metadata(record, []).to_dict().get("model-index")
     return with_metadata(body.rstrip() + "\n", metadata | ({"model-index": index} if index else {}))

@@ -21,6 +21,7 @@ from headshear.checkpoints.weight_files import INDEX, weight_files
 from headshear.formats.registry import find_files
 from headshear.publishing.public_files import RECORDS, public_files
 from headshear.system import InputError, first_line, track, warn
+from headshear.system.disk_cache.mapped import release
 from headshear.system.files.ownership import RESULTS_FILE, own_results, runtime_code
 from headshear.system.files.reading import read_small_text
 from headshear.system.privacy import ACCESS_TOKEN, local_paths_in
@@ -106,6 +107,7 @@ def _require_finite(origin: Origin, tensors: Iterable[tuple[str, Tensor]]) -> No
     for name, values in track(tensors, "Checking the weights"):
         if not values.isfinite().all():
             raise InputError(f"{origin.location}: {name} holds NaN or infinite values. Write the model again.")
+        release()
 
 
 def _refuse_private_text(path: Path, text: str, token: str | None) -> None:
@@ -120,10 +122,15 @@ def checked_files(folder: Path, token: str | None, trust_remote_code: bool, incl
     """The files that the format knows, by name, once the folder has proved whole and has loaded."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the one that compress, run or export wrote.", "folder")
-    config, origin, kind = find_files(folder)
-    names = [*DESCRIPTIONS, *files_of(folder, LICENCE)]
+    record, names = own_results(folder), [*DESCRIPTIONS, *files_of(folder, LICENCE)]
+    listed = [folder / Path(row["file"]).name for row in record.get("sizes", []) if row["file"] != "."]
+    if listed and listed[0].is_dir():
+        raise InputError(f"{folder} holds several models. Publish each in a repository, as with {listed[0]}.", "folder")
+    found = [find_files(place) for place in listed or [folder]]
+    config, origin, kind = found[0]
     if kind and not kind.is_checkpoint:
-        names += [*(path.name for path in kind.weight_files(origin)), *files_of(folder, TOKENIZER)]
+        names += [path.name for _, own, _ in found for path in kind.weight_files(own)]
+        names += [*files_of(folder, TOKENIZER), *kind.side_files]
     else:
         names += [*_weights(origin), *_model_code(folder, config), *files_of(folder, PROCESSOR)]
         names += tokenizer_files(folder, load_tokenizer(origin, config, trust_remote_code))
@@ -135,21 +142,11 @@ def checked_files(folder: Path, token: str | None, trust_remote_code: bool, incl
     files |= {name: Upload(text.encode()) for name, text in public_files(folder, include_samples).items()}
     for name in filter(files.__contains__, DESCRIPTIONS):
         _refuse_private_text(folder / name, files[name].text(), token)
-    _require_finite(
-        origin, kind.read_tensors(origin) if kind else load_model(origin, config, "cpu").state_dict().items()
-    )
+    for _, own, _ in found:
+        _require_finite(own, kind.read_tensors(own) if kind else load_model(own, config, "cpu").state_dict().items())
     if CARD not in files:
         warn(f"{folder} has no model card. Folders that headshear.save and the commands write have one.")
     return dict(sorted(files.items()))
-
-
-def named_for(repo_id: str, folder: Path, files: dict[str, Upload]) -> dict[str, Upload]:
-    """The GGUF file of a local model bears the name of the user's folder, and goes up under the repository's."""
-    results = own_results(folder)
-    if not results or not (results.get("model") or {"local": True})["local"]:
-        return files
-    own = f"{repo_id.rpartition('/')[2]}.gguf"
-    return {own if name.endswith(".gguf") else name: upload for name, upload in files.items()}
 
 
 def left_out(folder: Path, files: dict[str, Upload]) -> list[str]:

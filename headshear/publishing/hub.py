@@ -10,6 +10,8 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers
 
 from headshear.checkpoints.side_files import CARD, PROCESSOR, TOKENIZER
+from headshear.formats.registry import FORMATS
+from headshear.publishing.contents import Contents
 from headshear.publishing.errors import SECONDS_TO_ANSWER, xet_answers
 from headshear.publishing.files import DESCRIPTIONS, ENTRY_MODULE, Upload
 from headshear.system import InputError, RunError, log, warn
@@ -59,7 +61,7 @@ class Publication:
 
 
 @dataclass(frozen=True)
-class _Branch:
+class Branch:
     """The files that the commit starts from. `commit` is None if the repository has yet to be made."""
 
     commit: str | None
@@ -77,6 +79,8 @@ def _is_weight(name: str) -> bool:
 def stale_files(remote: list[str], published: list[str]) -> list[str]:
     """Files of an earlier model that a loader would prefer to the new one's, or mix with them."""
     known = {*DESCRIPTIONS, *(runtime_code() if ENTRY_MODULE in remote else ())} - {CARD}
+    if any(name.endswith(".gguf") for name in remote):
+        known |= {*FORMATS["gguf"].side_files}
     return sorted(
         name
         for name in set(remote).difference(published)
@@ -97,7 +101,11 @@ def _same(upload: Upload, remote: RepoFile | None) -> bool:
 class Publisher:
     api: HfApi
     to: Destination
-    files: dict[str, Upload]
+    contents: Contents
+
+    @property
+    def files(self) -> dict[str, Upload]:
+        return self.contents.files
 
     def _listing(self, revision: str | None) -> dict[str, RepoFile]:
         entries = self.api.list_repo_tree(self.to.repo_id, recursive=True, revision=revision)
@@ -107,7 +115,7 @@ class Publisher:
         info = self.api.model_info(self.to.repo_id, revision=revision, timeout=SECONDS_TO_ANSWER)
         return info.sha, bool(info.private)
 
-    def _branch(self) -> _Branch:
+    def branch(self) -> Branch:
         revision = self.to.revision
         try:
             main, private = self._head(None)
@@ -115,13 +123,13 @@ class Publisher:
             # Hubs other than Hugging Face's may answer with a bare 404.
             if not isinstance(error, RepositoryNotFoundError) and error.response.status_code != 404:
                 raise
-            branch = _Branch(None, not self.to.public, {}, exists=revision is None, has_own_files=False)
+            branch = Branch(None, not self.to.public, {}, exists=revision is None, has_own_files=False)
         else:
             try:
                 commit, exists = self._head(revision)[0] if revision else main, True
             except RevisionNotFoundError:
                 commit, exists = main, False
-            branch = _Branch(commit, private, self._listing(commit), exists, revision is None or commit != main)
+            branch = Branch(commit, private, self._listing(commit), exists, revision is None or commit != main)
         if not branch.exists and str(revision).startswith("refs/"):
             raise InputError(f"{self.to.repo_id} has no {revision}. Open a pull request with --create-pr.", "revision")
         return branch
@@ -129,16 +137,21 @@ class Publisher:
     def _changes(self, remote: dict[str, RepoFile]) -> tuple[list[str], list[str]]:
         """The names to upload, and those to delete."""
         changed = [name for name, upload in self.files.items() if not _same(upload, remote.get(name))]
-        return changed, stale_files(list(remote), list(self.files))
+        return changed, stale_files(list(remote), [*self.files, *self.contents.kept])
 
-    def _plan(self, branch: _Branch) -> Publication:
+    def plan(self, branch: Branch) -> Publication:
+        """Only reads."""
         if not branch.private and not self.to.public:
             raise InputError(
                 f"{self.to.repo_id} exists and is public, so anyone could read this model. "
                 "Pass --public if that is meant, or choose another name."
             )
         changed, stale = self._changes(branch.files)
-        lost = sorted([*(name for name in changed if name in branch.files), *stale], key=_is_weight, reverse=True)
+        lost = sorted(
+            [*(name for name in changed if name in branch.files.keys() - self.contents.extended), *stale],
+            key=_is_weight,
+            reverse=True,
+        )
         if lost and branch.has_own_files and not self.to.overwrite:
             raise InputError(
                 f"{self.to.repo_id} already holds other versions of these files: {', '.join(lost[:4])}"
@@ -189,17 +202,12 @@ class Publisher:
             )
         return replace(plan, url=info.pr_url or plan.url, commit=info.oid)
 
-    def forecast(self) -> Publication:
-        """Only reads."""
-        return self._plan(self._branch())
-
-    def publish(self) -> Publication:
-        branch = self._branch()
+    def publish(self, branch: Branch) -> Publication:
         if branch.commit is None:
             self.api.create_repo(self.to.repo_id, private=not self.to.public, exist_ok=True)
             # Someone may have made and filled it in the meantime.
-            branch = self._branch()
-        plan = self._plan(branch)
+            branch = self.branch()
+        plan = self.plan(branch)
         if not branch.exists:
             self.api.create_branch(self.to.repo_id, branch=str(self.to.revision), exist_ok=True)
         if not plan.uploaded and not plan.deleted:

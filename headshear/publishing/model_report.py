@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from headshear.formats.registry import DEFAULT_FORMAT, FORMATS
+from headshear.formats.base import Place
+from headshear.formats.registry import DEFAULT_FORMAT
 from headshear.formats.type_maps import found_types, type_blocks
+from headshear.publishing.card_files import format_of
 from headshear.reports.ablation import ablation_tables, trade_off_blocks
-from headshear.reports.blocks import Report, Section, Table, Text
+from headshear.reports.blocks import Block, Report, Section, Table, Text
 from headshear.reports.plan_charts import layer_charts, window_blocks
+from headshear.reports.sizes import recommended, size_blocks
 from headshear.reports.summaries import savings_table, score_blocks, score_highlights, worst_tokens_table
 from headshear.reports.verdict import KL, score_name_parts, verdict_blocks
 from headshear.system import shown_size
@@ -32,6 +35,7 @@ def _predicted_table(record: dict[str, Any]) -> list[Table]:
         "estimated_kl_of_rounding": "Predicted for the rounding, from the calibration text",
         "held_out_kl_before_finishing": "Measured on held-out calibration text",
         "held_out_kl": "The same, after finishing",
+        "confirmed_kl": "Measured on held-out text, for the limit",
     }
     rows = [[label, found[key]] for key, label in labels.items() if key in found and "types" in found]
     for name, score in record.get("scores", {}).items():
@@ -39,6 +43,13 @@ def _predicted_table(record: dict[str, Any]) -> list[Table]:
             rows.append([f"Measured on {parts[1] or 'the evaluation text'}", score["value"]])
     note = "The prediction counts no earlier edit. Text of another kind than the calibration's loses more."
     return [Table("Predicted and measured KL divergence", ["", "Nats"], rows, note)] if rows else []
+
+
+def _file_blocks(record: dict[str, Any]) -> list[Block]:
+    if not (sizes := record.get("sizes")):
+        return []
+    line = (kind := format_of(record)) and kind.command(Place(".", record.get("side_files", [])), recommended(sizes))
+    return [*size_blocks(sizes, record.get("peers", [])), *([Text(f"In the folder, run: {line}")] if line else [])]
 
 
 def model_report(record: dict[str, Any], of_tasks: Sequence[Section] = ()) -> Report:
@@ -55,12 +66,14 @@ def model_report(record: dict[str, Any], of_tasks: Sequence[Section] = ()) -> Re
     loading = (
         "A stock checkpoint: it needs no custom code." if record["stock"] else "Loads with trust_remote_code=True."
     )
-    if types and (name := record["recipe"].get("format", DEFAULT_FORMAT)):
-        loading = f"Quantised as {name}. {loading if name in FORMATS and FORMATS[name].is_checkpoint else ''}".strip()
+    if types:
+        is_loaded = (kind := format_of(record)) is not None and kind.library == "transformers"
+        loading = f"Quantised as {record['recipe'].get('format', DEFAULT_FORMAT)}. {loading * is_loaded}".strip()
     leads = scores and (record.get("command") == "edit" or "ablation" in record)
     sections = [
         Section("Parameters saved against accuracy", trade_off_blocks(record) if leads else []),
         Section("What each edit costs", ablation_tables(record)),
+        Section("Files", _file_blocks(record)),
         Section("Size", [savings_table(savings)]),
         Section("Scores", [*score_blocks(scores), *_predicted_table(record)]),
         *of_tasks,

@@ -11,6 +11,7 @@ from typing import Any
 from headshear.data.sources import NAMES, names_hub_data_set
 from headshear.editors import EDITS
 from headshear.evaluate.tasks.chat.prompts import built_in_prompts
+from headshear.publishing.card_files import renamed
 from headshear.reports.verdict import score_name_parts, verdict_of
 
 Record = dict[str, Any]
@@ -18,7 +19,7 @@ Record = dict[str, Any]
 WITHHELD = "not-published"
 _OWN_WORDS = re.compile(r"chat|none|background \d+|(grid|ring):[\dx]+|[\d.,]+ tokens|strict-match|flexible-extract")
 _AROUND_A_TEXT = re.compile(r"^(second half of |)(.+?)(, [\d,]+ tokens|)$", re.DOTALL)
-_AS_THEY_ARE = ("format", "command", "versions", "base", "stock", "chat", "savings", "plan")
+_AS_THEY_ARE = ("format", "command", "versions", "base", "stock", "chat", "savings", "plan", "side_files")
 _OF_AN_EXPORT = ("export_format", "kl_to_source", "notes")
 _OF_A_SCORE = ("value", "interval", "n", "better", "headline", "unedited", "baseline", "change", "label", "partial")
 
@@ -111,16 +112,34 @@ def _finding(found: Record) -> Record:
     return _numbers(found, ("type", "format", "types", "limits", "reshaped") if is_ours else ("type",))
 
 
+def public_sizes(sizes: list[Record], model: Record | None, aliases: _Aliases | None = None) -> list[Record]:
+    """A file may bear the name of the user's folder."""
+
+    def public(row: Record) -> Record:
+        names = {"file": row["file"] if model and not model["local"] else renamed(row["file"], "*")}
+        if aliases is not None and "text" in row and not _is_public_name(row["text"]):
+            names["text"] = aliases[row["text"]]
+        return _numbers(row, ("runtime", "text")) | names
+
+    return [*map(public, sizes)]
+
+
 def public_record(record: Record) -> Record:
     """`record` is the content of a model's results.json, and so is what is returned."""
     public = {key: record[key] for key in (*_AS_THEY_ARE, *_OF_AN_EXPORT) if key in record}
     model = record["model"]
     public["model"] = model and ({"name": "A model", "revision": None, "local": True} if model["local"] else model)
+    if model and "sizes" in record:
+        # By this a later size is known to be of the same model.
+        public["model"] = public["model"] | {"digest": model.get("digest")}
     if "recipe" in record:
         public["recipe"] = public_recipe(record["recipe"], model)
         public["findings"] = [*map(_finding, record["findings"])]
     public["scores"] = _scores(record, record.get("scores", {}), aliases := _Aliases())
     public["tasks"] = [*map(_task, record.get("tasks", []))]
+    if "sizes" in record:
+        public["sizes"] = public_sizes(record["sizes"], model, aliases)
+        public["peers"] = [_numbers(peer, ("tag",)) for peer in record.get("peers", [])]
     if "ablation" in record:
         public["ablation"] = [_ablated(record, edit, aliases) for edit in record["ablation"]]
     public["warnings"] = public["public_warnings"] = record.get("public_warnings", [])

@@ -3,15 +3,16 @@
 import os
 import re
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from headshear.checkpoints.side_files import CARD
-from headshear.publishing.card import card_for_repository
+from headshear.formats.base import Place
+from headshear.publishing.contents import Contents, Earlier, contents_for, takes_other_sizes
 from headshear.publishing.errors import with_retries
-from headshear.publishing.files import Upload, checked_files, left_out, named_for
+from headshear.publishing.files import Upload, checked_files, left_out
 from headshear.publishing.hub import Destination, Publication, Publisher
 from headshear.reports.blocks import Cell, Report, Section, Table, Text
 from headshear.reports.result import Result
@@ -35,17 +36,20 @@ def _check_names(to: Destination) -> None:
         raise InputError(f"{to.revision} is already a pull request. Leave --create-pr out to add to it.", "revision")
 
 
-def _attempt(api: HfApi, to: Destination, files: dict[str, Upload], dry_run: bool) -> Publication:
+def _place(to: Destination) -> Place:
+    # A pull request's card is for the branch that it will be merged into.
+    branch = None if str(to.revision).startswith("refs/") else to.revision
+    return Place(to.repo_id.rpartition("/")[2], (), to.repo_id, branch)
+
+
+def _attempt(api: HfApi, to: Destination, folder: Path, files: dict[str, Upload], dry_run: bool) -> Publication:
     if "/" not in to.repo_id:
         to = replace(to, repo_id=f"{api.whoami()['name']}/{to.repo_id}")
-    if CARD in files:
-        # A pull request's card is for the branch that it will be merged into.
-        branch = None if str(to.revision).startswith("refs/") else to.revision
-        gguf = next((name for name in files if name.endswith(".gguf")), None)
-        card = card_for_repository(files[CARD].text(), to.repo_id, branch, gguf)
-        files = files | {CARD: Upload(card.encode())}
-    publisher = Publisher(api, to, files)
-    return publisher.forecast() if dry_run else publisher.publish()
+    branch = Publisher(api, to, Contents(files)).branch()
+    has_sizes = branch.has_own_files and takes_other_sizes(files)
+    earlier = Earlier.at(api, to.repo_id, branch.commit, branch.files) if has_sizes else Earlier()
+    publisher = Publisher(api, to, contents_for(folder, files, _place(to), earlier, to.overwrite))
+    return publisher.plan(branch) if dry_run else publisher.publish(branch)
 
 
 def publish(
@@ -64,7 +68,8 @@ def publish(
 
     The login, `HF_TOKEN` and `HF_ENDPOINT` are huggingface_hub's own. A public repository needs `public`.
     Your own texts, prompts, answers to them and file names stay behind unless `include_samples`.
-    Replacing files needs `overwrite`, which also deletes the earlier model's. After a failure, call it again.
+    Another size of a GGUF model is added to those that are there. Replacing files needs `overwrite`, which also
+    deletes those of another model. After a failure, call it again.
     """
     to = Destination(repo_id, None if revision == "main" else revision, public, create_pr, overwrite)
     _check_names(to)
@@ -73,11 +78,11 @@ def publish(
         raise InputError("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN, with write access.")
     path, api = local_path(folder), HfApi(token=token, library_name="headshear")
     held = checked_files(path, token, trust_remote_code, include_samples)
-    files = named_for(repo_id, path, held)
     if token is None:
+        files = contents_for(path, held, _place(to), Earlier(), overwrite).files
         publication = Publication(repo_id, f"{api.endpoint}/{repo_id}", list(files))
     else:
-        publication = with_retries(lambda: _attempt(api, to, files, dry_run), repo_id)
+        publication = with_retries(lambda: _attempt(api, to, path, held, dry_run), repo_id)
     return replace(publication, left_out=left_out(path, held))
 
 

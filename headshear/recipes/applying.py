@@ -1,7 +1,7 @@
 """Applying a recipe to a live model: its edits, recovery, and then quantising."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from headshear.checkpoints.origin import origin_of
 from headshear.checkpoints.side_files import copy_licences
 from headshear.checkpoints.writing import write_checkpoint
 from headshear.compress.quantize.pruning import Pruning
-from headshear.compress.quantize.result import QuantizedModel
-from headshear.compress.quantize.stage import quantize, require_finite_weights
+from headshear.compress.quantize.result import QuantizedModel, labels_of
+from headshear.compress.quantize.stage import Quantizing, require_finite_weights
 from headshear.compress.recovery.distillation import recovery_plan
 from headshear.compress.recovery.teacher import Teacher
 from headshear.editors.base import Stage
@@ -34,7 +34,8 @@ class History:
     # One resolved recipe for each time that edits were applied.
     recipes: list[Recipe] = field(default_factory=list)
     findings: list[dict[str, Any]] = field(default_factory=list)
-    quantized: QuantizedModel | None = None
+    # One for each file, the smallest first.
+    quantized: tuple[QuantizedModel, ...] = ()
     # The digest of each parameter, if the model itself was given the quantised values.
     expanded: dict[str, str] = field(default_factory=dict)
     # What was read of the latest calibration text.
@@ -80,7 +81,7 @@ def check_format(model: Model, recipe: Recipe, tokenizer: Tokenizer | None) -> N
     """Refuse, from shapes alone, a model, an edit or a size that the recipe's format cannot hold."""
     if recipe.format is None or recipe.quantize is None:
         return
-    recipe.format.check(model, tokenizer)
+    recipe.format.check(model, tokenizer, bool(recipe.edits or recipe.quantize.narrow))
     for index, edit in enumerate(recipe.edits):
         try:
             recipe.format.check(model := outlined(model, edit.outline(model)), None)
@@ -88,8 +89,8 @@ def check_format(model: Model, recipe: Recipe, tokenizer: Tokenizer | None) -> N
             raise InputError(str(error)).at(f"edits[{index}]", edit.type) from None
     recipe.quantize.require_types(recipe.format.format, recipe.format.types)
     # After an edit, the least size is known only once the weights are, which is still before any calibration for it.
-    if not recipe.edits and tokenizer is not None:
-        recipe.quantize.file_limit(model, recipe.format.container(model, tokenizer))
+    if not recipe.edits and tokenizer is not None and recipe.format.sizes_skeletons(model, tokenizer):
+        recipe.quantize.file_limits(model, recipe.quantize.storage(model, recipe.format.container(model, tokenizer)))
 
 
 def _plans(model: Model, recipe: Recipe, calibrator: Calibrator) -> Iterator[tuple[str, Plan]]:
@@ -110,19 +111,20 @@ def _require_agreed(decision: Any) -> None:
         raise RunError("The processes came to different plans, as unlike hardware may. Use one kind of it.")
 
 
-def _quantized(model: Model, options: Quantize, output: Format, calibrator: Calibrator) -> QuantizedModel:
+def _quantized(model: Model, options: Quantize, output: Format, calibrator: Calibrator) -> list[QuantizedModel]:
     """Any pruning is installed first."""
     begin(step_title(options.type))
-    container = output.container(model, calibrator.tokenizer)
-    storage, size = options.storage(model, container), options.file_limit(model, container)
     require_finite_weights(model)
+    storage, pruning = options.storage(model, output.container(model, calibrator.tokenizer)), Plan()
+    limits = options.file_limits(model, storage)
     sequences = calibrator.widened(model, calibrator.windows(model), by_default=True)
-    pruning = Pruning(model, storage).plan(sequences, size, calibrator.memo) if options.narrow else Plan()
-    install(model, pruning)
-    quantized = quantize(model, sequences, storage, size, options.finish)
-    quantized.findings.update({"reshaped": {"mlp": len(pruning.settings)}} if pruning.settings else {})
-    _require_agreed((pruning.settings, quantized.findings["types"]))
-    return quantized
+    if options.narrow and (pruning := Pruning(model, storage).plan(sequences, limits[0], calibrator.memo)).settings:
+        install(model, pruning)
+        storage = options.storage(model, output.container(model, calibrator.tokenizer))
+    found = options.quantized(Quantizing(model, sequences, storage, options.prefer, options.finish), limits, calibrator)
+    found[0].findings.update({"reshaped": {"mlp": len(pruning.settings)}} if pruning.settings else {})
+    _require_agreed((pruning.settings, [quantized.findings["types"] for quantized in found]))
+    return found
 
 
 def _digests(model: Model, names: Iterable[str]) -> dict[str, str]:
@@ -137,8 +139,10 @@ def apply_recipe(model: Any, recipe: Recipe, calibrator: Calibrator, expand: boo
     require_supported(model)
     require_resident(model)
     check_recipe(model, recipe)
-    undo, history, findings, quantized, expanded = snapshot(model), history_of(model), [], None, {}
-    if history.quantized is not None:
+    if recipe.quantize and expand:
+        recipe.quantize.require_one_file()
+    undo, history, findings, quantized, expanded = snapshot(model), history_of(model), [], [], {}
+    if history.quantized:
         raise InputError("The model has been quantised, and an edit would undo its rounding. Quantise last.")
     try:
         with keeping_warnings() as warnings:
@@ -150,9 +154,9 @@ def apply_recipe(model: Any, recipe: Recipe, calibrator: Calibrator, expand: boo
                 findings.append({"type": name, **plan.findings})
             if recipe.quantize and recipe.format:
                 quantized = _quantized(model, recipe.quantize, recipe.format, calibrator)
-                findings.append({"type": recipe.quantize.type, **quantized.findings})
+                findings.append({"type": recipe.quantize.type, **quantized[-1].findings})
             if quantized and expand:
-                install(model, plan := quantized.expanded())
+                install(model, plan := quantized[0].expanded())
                 expanded = _digests(model, plan.parameters)
     except BaseException:
         undo()
@@ -162,7 +166,7 @@ def apply_recipe(model: Any, recipe: Recipe, calibrator: Calibrator, expand: boo
         history.sizes,
         [*history.recipes, resolved],
         [*history.findings, *findings],
-        quantized,
+        tuple(quantized),
         expanded,
         calibrator.read or history.read,
         history.warnings | warnings,
@@ -170,18 +174,25 @@ def apply_recipe(model: Any, recipe: Recipe, calibrator: Calibrator, expand: boo
     return undo
 
 
-def write_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
-    """As a checkpoint, or in the format that it was quantised for."""
+def write_model(model: Model, tokenizer: Tokenizer, folder: Path) -> list[Path]:
+    """As a checkpoint, or in the format that it was quantised for. Returns the file or folder of each size."""
     history = history_of(model)
-    if history.quantized is None or (output := history.recipes[-1].format) is None:
+    if not history.quantized or (output := history.recipes[-1].format) is None:
         write_checkpoint(model, tokenizer, folder)
-        return
+        return [folder]
     for name, _ in _digests(model, history.expanded).items() - history.expanded.items():
         raise InputError(f"{name} has changed since it was rounded. Quantise last, and do not cast the model after.")
     copy_licences(origin_of(model), folder)
-    written = sum(path.stat().st_size for path in output.write(history.quantized, tokenizer, folder))
-    if written != history.quantized.file_bytes:
-        raise InputError(
-            f"The weights take {written:,} bytes, and were planned to take {history.quantized.file_bytes:,}. "
-            "Save with the tokenizer and config as they were, or change those first and then quantise."
-        )
+    places = []
+    for quantized, label in zip(history.quantized, labels_of(history.quantized), strict=True):
+        # A checkpoint fills its folder, so each of several gets one of its own.
+        own = folder / label if output.is_checkpoint and history.quantized[1:] else folder
+        own.mkdir(exist_ok=True)
+        files = output.write(replace(quantized, label=label), tokenizer, own)
+        if (written := sum(path.stat().st_size for path in files)) != quantized.file_bytes:
+            raise InputError(
+                f"The weights take {written:,} bytes, and were planned to take {quantized.file_bytes:,}. "
+                "Save with the tokenizer and config as they were, or change those first and then quantise."
+            )
+        places.append(own if output.is_checkpoint else files[0])
+    return places

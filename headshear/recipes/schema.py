@@ -152,7 +152,9 @@ def parse_recipe(values: dict[str, Any]) -> Recipe:
             raise InputError("a later edit would undo the rounding of quantize. Make it the last edit.", "edits")
         if values["edits"] and isinstance(values["edits"][-1], Quantize):
             values["quantize"] = values["edits"].pop()
-    values["format"] = _format(values)
+    values["format"] = output = _format(values)
+    if output and isinstance(values.get("edits"), list):
+        values["edits"] = [edit.for_runtime(output.runtime) for edit in values["edits"]]
     if isinstance(values.get("evaluate"), list):
         values["evaluate"] = [
             parse_tagged(TASKS, "task", t, f"evaluate[{i}]") for i, t in enumerate(values["evaluate"])

@@ -1,12 +1,15 @@
 """A chat task's answers side by side, from the data of results.json."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from headshear.reports.blocks import Cell, Table
+from headshear.reports.markdown import escape, fenced
 
 Row = dict[str, Any]
 _WORST_SHOWN, _SHOWN_CHARACTERS, _SHOWN_LINES = 2, 360, 8
+_FEATURED, _FEATURED_CHARACTERS = 3, 600
 
 
 def _cut(text: str, most: int | None) -> str:
@@ -58,3 +61,29 @@ def answer_tables(details: dict[str, Any]) -> list[Table]:
         answers_table("Answers", shown, note, most=_SHOWN_CHARACTERS),
         answers_table(f"All {len(ranked):,} answers in full, the worst first", ranked, detail=True),
     ]
+
+
+def _quoted(text: str) -> str:
+    """Markdown in which what the model fenced is code, and the rest is plain text."""
+    cut = text if len(text) <= _FEATURED_CHARACTERS else f"{text[:_FEATURED_CHARACTERS].rstrip()} …"
+    pieces = re.split(r"^[ \t]*```[\w+-]*[ \t]*$", cut, flags=re.MULTILINE)
+    parts = [
+        fenced(piece.strip("\n")) if index % 2 else "\n\n".join(map(escape, filter(str.strip, piece.split("\n"))))
+        for index, piece in enumerate(pieces)
+        if piece.strip()
+    ]
+    return "\n".join(f"> {line}".rstrip() for line in ("\n\n".join(parts) or "[empty]").splitlines())
+
+
+def featured_answers(details: dict[str, Any]) -> str:
+    """Markdown of those in the middle, when all are ranked by how far they are from the original's."""
+    ranked = sorted(details["answers"], key=_damage)
+    shown, parts = ranked[max(0, (len(ranked) - _FEATURED) // 2) :][:_FEATURED], []
+    for row in shown:
+        parts.append(f"**Prompt**\n\n{_quoted(row['prompt'])}")
+        for name, side in (("The original", row.get("original")), ("This model", row)):
+            parts += (
+                [f"{name}{', cut off' * (not side['stops'])}:\n\n{_quoted(side['answer'].strip())}"] if side else []
+            )
+    note = f"These are {len(shown)} typical answers of {len(ranked):,}, decoded greedily. `report.html` has them all."
+    return "\n\n".join([note, *parts])

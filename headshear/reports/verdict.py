@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from headshear.reports.blocks import Text, format_cell
+from headshear.reports.sizes import comparison
 from headshear.system import shown_size
 
 Record = dict[str, Any]
@@ -139,6 +140,14 @@ def _advice(record: Record) -> list[str]:
     return [tip for tip, applies in tips.items() if applies][:_MOST_CLAUSES] or ["a milder edit"]
 
 
+def _of_files(sizes: list[Record], peers: list[Record]) -> Record:
+    """What there is to say of quantised files beyond that."""
+    described = next((row for row in sizes if row.get("described")), {})
+    found = {"runtime": described.get("runtime"), "comparison": peers and comparison(sizes, peers)}
+    found["file"] = sizes[1:] and described and f"That is for {described['file']}, one of {len(sizes)} sizes."
+    return {key: sentence for key, sentence in found.items() if sentence}
+
+
 def verdict_of(record: Record) -> Record:
     """ "saved", "cost" and "caution", which is None unless the scores suggest damage."""
     parts = [(*score_name_parts(name), score) for name, score in leading_scores(record.get("scores", {})).items()]
@@ -157,9 +166,10 @@ def verdict_of(record: Record) -> Record:
         "saved": _saved(record["savings"]),
         "cost": cost or "Nothing was compared with the original, so the cost is unknown.",
         "caution": caution,
-    }
+    } | _of_files(record.get("sizes", []), record.get("peers", []))
 
 
 def verdict_blocks(verdict: Record) -> list[Text]:
     caution = [Text(f"Caution: {verdict['caution']}", "warning")] if verdict["caution"] else []
-    return [Text(f"{verdict['saved']} {verdict['cost']}"), *caution]
+    first = " ".join(verdict[key] for key in ("saved", "cost", "file") if key in verdict)
+    return [Text(first), *(Text(verdict[key]) for key in ("comparison", "runtime") if key in verdict), *caution]

@@ -1,5 +1,6 @@
 """One window size for whole layers, as a stock class holds it: which layers slide, and the folds of their sinks."""
 
+import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -15,6 +16,7 @@ from headshear.compress.kv_windows.sinks import Fold, SinkFit, tiles_of
 from headshear.execution.logits import Predictions, predict, score
 from headshear.models import Layer, Model, dimensions, installed
 from headshear.models.changes.plans import Plan, Sliding
+from headshear.models.costs import held_tokens
 from headshear.system import Compute, shown_by
 from headshear.system.disk_cache.entries import cached
 
@@ -25,7 +27,7 @@ _PROMPT_TOKENS = 256
 # For the card.
 _LIMITS = (
     "A sliding layer forgets older tokens, so check recall at the length that you use.",
-    "It needs a runtime that knows GraniteSWA. Only transformers has run such a checkpoint, and not vLLM or llama.cpp.",
+    "It needs a runtime that knows GraniteSWA, as recent releases of transformers, vLLM and llama.cpp do.",
 )
 
 
@@ -86,9 +88,14 @@ class LayerChoices:
     # Those that may slide.
     layers: list[int]
     context: int
+    runtime: str | None = None
+
+    def _saved(self, size: int, count: int) -> float:
+        held, whole = (held_tokens(window, self.context, self.runtime) for window in (size, None))
+        return count / dimensions(self.model).layers * (1 - held / whole)
 
     def most_removable(self) -> float:
-        return len(self.layers) / dimensions(self.model).layers * (1 - _SMALLEST / self.context)
+        return self._saved(_SMALLEST, len(self.layers))
 
     def _measure(self, sequences: Sequences, size: int) -> dict[str, Tensor]:
         layers = [Layer(self.model, index) for index in self.layers]
@@ -132,5 +139,9 @@ class LayerChoices:
         """Half of the cache that remains goes to the window. The rest keeps some layers whole, for recall."""
         total = dimensions(self.model).layers
         count = min(len(self.layers), math.ceil(total * 2 * share / (1 + share) - 1e-9))
-        size = int(self.context * (1 - share * total / count) + 1e-9)
-        return self.at_size(sequences, max(size, _SMALLEST), count)
+        while count < len(self.layers) and self._saved(_SMALLEST, count) < share - 1e-9:
+            count += 1
+        too_long = bisect.bisect(
+            range(self.context + 1), False, _SMALLEST, key=lambda n: self._saved(n, count) < share - 1e-9
+        )
+        return self.at_size(sequences, max(too_long - 1, _SMALLEST), count)

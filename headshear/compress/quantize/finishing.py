@@ -44,12 +44,13 @@ class _TowardsTheOriginal(CalibrationPass):
 
 def _modules(quantized: QuantizedModel) -> dict[str, Any]:
     """By name, those whose every output can take a factor."""
-    model = quantized.model
+    model, frozen = quantized.model, quantized.container.frozen if quantized.container else frozenset()
     inner = {final_norm(model), *(module for layer in layers_of(model) for module in layer.module.modules())}
     return {
         name: module
         for name, module in model.named_modules()
         if module in inner
+        and frozen.isdisjoint({f"{name}.weight", f"{name}.bias"})
         and (is_norm(module) or (isinstance(module, nn.Linear) and f"{name}.weight" in quantized.matrices))
     }
 

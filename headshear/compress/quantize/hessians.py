@@ -17,6 +17,7 @@ from headshear.compress.quantize.shrinkage import Factor
 _UNSEEN = 0.1
 # No row counts for less than this share of the mean one.
 _LEAST_ROW = 0.01
+_BY_COLUMN = ("inputs", "sinks", "held_inputs")
 _NAMES = ("inputs", "sinks", "gradients", "held_inputs", "held_weights", "held_powers", "held_gradients", "held_share")
 
 
@@ -52,6 +53,12 @@ class Measured:
             "gradients": (1 - _UNSEEN) * rows / rows.sum().clamp_min(1e-30) + _UNSEEN / len(rows),
         }
         return cls.of([found], device)
+
+    def reordered(self, columns: Tensor | None) -> "Measured":
+        if columns is None:
+            return self
+        changed = {name: own[..., columns] for name, own in self.tensors.items() if name in _BY_COLUMN}
+        return Measured(self.tensors | changed | {"inputs": changed["inputs"][:, columns]})
 
     def columns(self, runs: Iterable[int], is_final: bool) -> Root:
         """Until the types are chosen, the held-out tokens stay out of it."""

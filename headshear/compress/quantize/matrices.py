@@ -13,6 +13,8 @@ from headshear.models.wiring import final_norm_scales, norm_offset, wiring_of
 
 # vLLM runs each of these as one matrix, in the scheme of the first.
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# The site of a container's extras, at which nothing is measured.
+EXTRA = "extra"
 
 
 @dataclass(frozen=True)

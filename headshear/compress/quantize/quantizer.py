@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ from headshear.compress.quantize.batches import Batch, matrices_at_once
 from headshear.compress.quantize.block_types import BlockType, QuantizedMatrix, stacked
 from headshear.compress.quantize.hessians import Measured
 from headshear.compress.quantize.ldl import Root
-from headshear.compress.quantize.matrices import Embeddings, Matrix, SharedInput
-from headshear.compress.quantize.storage import Storage, Types
+from headshear.compress.quantize.matrices import EXTRA, Embeddings, Matrix, SharedInput
+from headshear.compress.quantize.storage import Storage, Types, weights_in
 from headshear.models import Model
 from headshear.models.experts import Experts, as_rows
 from headshear.system import Step, begin_step, log, track
@@ -35,6 +36,8 @@ from headshear.system.processes import count, gathered, own
 _VERSION = 5
 # An error is estimated from one row in this many, within these limits. An expert is one of many, and needs fewer.
 _SAMPLED_EVERY, FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_OF_AN_EXPERT = 128, 48, 384, 8
+# What a weight of an extra is taken to cost, over a typical measured one in the same type: half a bit.
+_WITHOUT_FEEDBACK = 2
 Entry = dict[str, Tensor]
 
 
@@ -79,7 +82,8 @@ class Quantizer:
 
     def __init__(self, model: Model, sequences: Sequences, storage: Storage) -> None:
         self.model, self.sequences, self.storage, self._parts = model, sequences, storage, storage.parts(model)
-        self.key, self._device = sequences.key(model) | {"rounding": _VERSION}, solver_device(model.device)
+        self.key = sequences.key(model) | {"rounding": _VERSION} | storage.container.key()
+        self._device = solver_device(model.device)
         offers = [
             {m.name: [repr(kind) for kind in storage.types_for(m)] for m in _matrices(part)} for part in self._parts
         ]
@@ -123,7 +127,8 @@ class Quantizer:
         for site, group in itertools.groupby((m for m in matrices if not m.experts), key=lambda matrix: matrix.site):
             together = list(group)
             if site != EMBEDDINGS:
-                yield together, Measured.at(site, hessians, self._device)
+                columns = self.storage.container.columns.get(together[0].name)
+                yield together, Measured.at(site, hessians, self._device).reordered(columns)
             else:
                 embeddings = Embeddings.of(self.model)
                 embeds = together[0] in embeddings.embedding.matrices
@@ -142,7 +147,8 @@ class Quantizer:
     def _batch(self, name: str, scaling: Scaling, row_weights: Tensor, columns: Root, rows: Root | None) -> Batch:
         """Of one matrix, under its AWQ scales, and on the device that rounds it."""
         scaling = scaling.to(device := self.model.device)
-        weight = functools.partial(scaling.applied, self.model.get_parameter(name))
+        values, order = self.model.get_parameter(name), self.storage.container.columns.get(name)
+        weight = functools.partial(scaling.applied, values if order is None else values.detach()[:, order])
         row_weights = row_weights.to(device) / scaling.rows.square()
         return Batch(
             [weight],
@@ -228,8 +234,24 @@ class Quantizer:
                 release()
         return {name: stacked(own).tensors() for name, own in pieces.items()}
 
+    @functools.cached_property
+    def _typical_error(self) -> float:
+        """Of one weight, if each bit less makes it four times as large, at no bits."""
+        return statistics.median(
+            self.error(matrix, kind) * 4**kind.bits / weights_in([matrix])
+            for part in self._parts
+            for matrix in _matrices(part)
+            for kind in self.storage.types_for(matrix)
+        )
+
     def error(self, matrix: Matrix, kind: BlockType) -> float:
+        if matrix.site == EXTRA:
+            return _WITHOUT_FEEDBACK * self._typical_error * weights_in([matrix]) / 4**kind.bits
         return self.estimates.errors[matrix.name][self.storage.types_for(matrix).index(kind)]
+
+    def predicted_kl(self, types: Types) -> float:
+        measured = (matrix for part in self._parts for matrix in _matrices(part) if matrix.name in types)
+        return sum(self.error(matrix, types[matrix.name]) for matrix in measured) / 2
 
     def rounded(self, types: Types) -> dict[str, QuantizedMatrix]:
         """The matrices of these names in these types."""

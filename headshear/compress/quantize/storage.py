@@ -1,12 +1,13 @@
-"""Choosing a block type for every matrix, within what the format holds and the size that the file may have."""
+"""The block types that each matrix may take, within what the format holds, and what they save and lose."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from headshear.calibration.sites import EMBEDDINGS
-from headshear.compress.allocation import UNCHANGED, Option, choose, shortfall_and_error
+from headshear.compress.allocation import UNCHANGED, Option
 from headshear.compress.quantize.block_types import BlockType
-from headshear.compress.quantize.matrices import Embeddings, Matrix, SharedInput, shared_inputs_in
+from headshear.compress.quantize.container import Container
+from headshear.compress.quantize.matrices import EXTRA, Embeddings, Matrix, SharedInput, shared_inputs_in
 from headshear.models import Model, layers_of
 from headshear.system import InputError
 
@@ -18,25 +19,6 @@ Errors = Callable[[Matrix, BlockType], float]
 
 def weights_in(group: Sequence[Matrix]) -> int:
     return sum(matrix.shape[0] * matrix.shape[1] for matrix in group)
-
-
-@dataclass(frozen=True)
-class Container:
-    """What an output format can hold, which it says before any work is done."""
-
-    name: str
-    # The types for a layer's matrices, the better first among those of equal bits. Others keep 16 bits.
-    types: tuple[BlockType, ...]
-    # The exact size of the weight file, from shapes alone, with these types by the names of the model's parameters.
-    file_bytes: Callable[[Model, Mapping[str, BlockType]], int]
-    # Whether the embedding and the LM head take those types too.
-    rounds_embeddings: bool = True
-    # Whether Q, K and V must share one type, and likewise an MLP's inputs.
-    fuses_projections: bool = False
-    # Whether MLPs may differ in width. If not, they may still be pruned, all to one.
-    uneven_mlps: bool = False
-    # Whether all experts of all layers must share one type, and be rounded as soon as anything is.
-    one_expert_type: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,18 +39,38 @@ class Storage:
                 by_bits.setdefault((kind.bits, kind.vector), kind)
         return list(by_bits.values())
 
+    def _changeable(self, found: list[SharedInput]) -> list[SharedInput]:
+        """A scale moves between two parameters only if the file takes both from the model, in their own order."""
+        frozen, kept = self.container.frozen, []
+        for shared in found:
+            ends = {matrix.name for matrix in shared.matrices}
+            ends |= {shared.previous.weight, shared.previous.bias or ""} if shared.previous else set()
+            is_free = frozen.isdisjoint(ends) and ends.isdisjoint(self.container.columns)
+            if matrices := tuple(matrix for matrix in shared.matrices if matrix.name not in frozen):
+                kept.append(SharedInput(matrices, shared.previous if is_free else None))
+        return kept
+
     def parts(self, model: Model) -> list[list[SharedInput]]:
         """The pieces of work: each layer, and each of the embeddings that the format can round."""
         embeddings = [[one] for one in Embeddings.of(model).each if self.types_for(one.matrices[0])]
-        return [*filter(None, map(shared_inputs_in, layers_of(model))), *embeddings]
+        return [*filter(None, map(self._changeable, [*map(shared_inputs_in, layers_of(model)), *embeddings]))]
 
     def groups(self, model: Model) -> list[Group]:
         """The matrices that take one type together."""
         found = [shared.matrices for part in self.parts(model) for shared in part]
-        if not self.container.fuses_projections:
-            return [(matrix,) for group in found for matrix in group]
-        bound = tuple(matrix for group in found if self._is_bound(group) for matrix in group)
-        return [*(group for group in found if not self._is_bound(group)), *([bound] if bound else [])]
+        if self.container.fuses_projections:
+            bound = tuple(matrix for group in found if self._is_bound(group) for matrix in group)
+            return [*(group for group in found if not self._is_bound(group)), *([bound] if bound else [])]
+        tensors = {name: names for names in self.container.merged for name in names}
+        groups: dict[object, Group] = {}
+        for matrix in (matrix for group in found for matrix in group):
+            key = tensors.get(matrix.name, matrix.name)
+            groups[key] = (*groups.get(key, ()), matrix)
+        extras = self.container.extras.items()
+        return [
+            *groups.values(),
+            *((Matrix(name, (len(own), own.shape[1]), EXTRA, slice(None)),) for name, own in extras),
+        ]
 
     def _is_bound(self, group: Group) -> bool:
         return self.container.one_expert_type and bool(group[0].experts)
@@ -126,19 +128,3 @@ class Storage:
             group: [UNCHANGED] * (not self._is_bound(group)) + [option(group, kind) for kind in self.types_of(group)]
             for group in self.groups(model)
         }
-
-    def types_within(self, model: Model, errors: Errors, size: int) -> tuple[Types, float]:
-        """The types of the best file of at most `size` bytes, which must be possible, and their error."""
-        menus = self.menus(model, errors)
-        lumps = [index for index, group in enumerate(menus) if self.is_lump(group)]
-        needed = self.container.file_bytes(model, {}) - size
-        if needed <= 0:
-            return {}, 0.0
-        while True:
-            options = choose(list(menus.values()), needed, lumps)
-            types = {m.name: o.value for group, o in zip(menus, options, strict=True) for m in group if o.value}
-            # Padding and headers make a file's size not quite the sum of its matrices'.
-            if (excess := self.container.file_bytes(model, types) - size) <= 0:
-                return types, sum(option.error for option in options)
-            assert not shortfall_and_error(options, needed)[0], "the size was below the least"
-            needed = sum(option.saving for option in options) + excess

@@ -6,7 +6,7 @@ from headshear.evaluate.scores import Score
 from headshear.evaluate.tails import kl_tail
 from headshear.evaluate.task import Measurement, Subject, require_comparable
 from headshear.evaluate.tasks.text_task import TextTask
-from headshear.execution.logits import Predictions, predict, score
+from headshear.execution.logits import Predictions, compared, predict
 from headshear.models import dimensions
 from headshear.system import log
 from headshear.system.devices import dtype_name
@@ -28,10 +28,11 @@ class Perplexity(TextTask):
                 len(reference.head.weight) == dimensions(subject.model).vocabulary, "have other vocabularies"
             )
         predictions = predict(subject.model, windows, subject.compute, phase=f"Scoring {name}")
-        losses, divergences = score(predictions, reference)
+        losses, divergences, agreed = compared(predictions, reference)
         scores = [Score.mean(f"perplexity ({name})", losses.mean(1), "lower", exponential=True)]
         if divergences is not None and reference is not None:
             tail = kl_tail(divergences, predictions, reference, subject.tokenizer)
+            details["top_token_agreement"] = float(agreed.mean())
             scores.append(
                 Score.mean(f"KL to the original ({name})", divergences.mean(1), "lower", unedited=0.0, tail=tail)
             )

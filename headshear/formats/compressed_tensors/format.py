@@ -12,10 +12,10 @@ from headshear.checkpoints.origin import Origin
 from headshear.checkpoints.weight_files import weight_files
 from headshear.checkpoints.writing import write_all_but_weights
 from headshear.compress.quantize.block_types import BlockType, QuantizedMatrix
+from headshear.compress.quantize.container import Container
 from headshear.compress.quantize.matrices import FUSED
 from headshear.compress.quantize.result import QuantizedModel
-from headshear.compress.quantize.storage import Container
-from headshear.formats.base import Format
+from headshear.formats.base import Format, Place
 from headshear.formats.compressed_tensors import reading
 from headshear.formats.compressed_tensors.shards import GROUP_TYPES, Layout, code_bits
 from headshear.models import (
@@ -137,11 +137,12 @@ class CompressedTensors(Format):
 
     types: ClassVar[tuple[BlockType, ...]] = GROUP_TYPES
     is_checkpoint: ClassVar[bool] = True
+    library: ClassVar[str] = "transformers"
 
     format: Literal["compressed-tensors"] = "compressed-tensors"
     custom_code: bool | None = None
 
-    def check(self, model: Model, tokenizer: Tokenizer | None) -> None:
+    def check(self, model: Model, tokenizer: Tokenizer | None, is_edited: bool = False) -> None:
         if not self.custom_code and _stacked_in_files(model):
             raise InputError(
                 f"a {family_name(model)} checkpoint keeps its experts in stacks, which transformers cannot "
@@ -165,6 +166,8 @@ class CompressedTensors(Format):
             fuses_projections=True,
             uneven_mlps=bool(self.custom_code),
             one_expert_type=not _stacked_in_files(model),
+            # vLLM's CPU back end has no others.
+            portable=tuple(kind.name for kind in self.types if code_bits(kind) == 4),
         )
 
     def write(self, quantized: QuantizedModel, tokenizer: Tokenizer, folder: Path) -> list[Path]:
@@ -187,13 +190,20 @@ class CompressedTensors(Format):
             write_all_but_weights(model, tokenizer, folder, extra)
         return weight_files(Origin(str(folder.absolute())))
 
+    def verify(self, origin: Origin, model: Model, tokenizer: Tokenizer) -> str:
+        if not is_stock(model):
+            return "It needs its own code, so vLLM cannot load it."
+        if any(name.startswith("W8") for name in self.tensor_types(origin).values()):
+            return "vLLM takes it on a GPU only: it has 8-bit matrices, for which vLLM's CPU back end has no kernel."
+        return "Its rounded matrices all have 4 bits, which vLLM takes on a GPU and on a CPU."
+
     @classmethod
-    def card_text(cls, folder: str, files: list[str], is_stock: bool) -> str:
-        in_vllm = f"In vLLM:\n\n```sh\nvllm serve {folder}\n```\n\n" * is_stock
+    def card_text(cls, place: Place, size: dict[str, Any], is_stock: bool) -> str:
+        is_whole = place.repository and size["file"] == "."
+        named = f"{place.repository}{f' --revision {place.revision}' * bool(place.revision)}"
+        in_vllm = f"In vLLM:\n\n```sh\nvllm serve {named if is_whole else place.path(size['file'])}\n```\n\n" * is_stock
         return (
-            "transformers needs the `compressed-tensors` package for it, and expands the weights in memory.\n\n"
-            f"{in_vllm}None of these commands was run on this folder. headshear's own tests load folders like it in "
-            "transformers; vLLM is untested."
+            f"{in_vllm}transformers needs the `compressed-tensors` package for it, and expands the weights in memory."
         )
 
     @classmethod

@@ -33,12 +33,6 @@ NAME = "compressed-tensors"
 _BEYOND_WEIGHTS = re.compile(r"\.(input|output|[qkv])_(global_)?(scale|zero_point)$|_(input|output)\.weight$")
 
 
-def _pinned(origin: Origin) -> Origin:
-    """A repository at the commit of its config, so that all files come from one."""
-    path = None if origin.is_local else origin.file("config.json")
-    return Origin(origin.location, path.parent.name, path.parent) if path else origin
-
-
 def _config_values(origin: Origin) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The plain config, and its compressed-tensors section if it has one."""
     path = origin.file("config.json")
@@ -135,14 +129,14 @@ def _dense(origin: Origin, stored: _Stored, schemes: Schemes) -> Tensor:
 
 def read_tensors(origin: Origin) -> Iterator[tuple[str, Tensor]]:
     """In float32, one at a time, by their keys in the files."""
-    origin = _pinned(origin)
+    origin = origin.pinned("config.json")
     with _stored_tensors(origin, skeleton(read_config(origin)), schemes := _schemes(origin)) as found:
         yield from ((stored.key, _dense(origin, stored, schemes)) for stored in track(found, "Unpacking"))
 
 
 def read_model(origin: Origin, device: str | torch.device = "auto") -> Model:
     """The float32 model that the weights stand for. The checkpoint's own code never runs."""
-    origin = _pinned(origin)
+    origin = origin.pinned("config.json")
     config, schemes, target = read_config(origin), _schemes(origin), pick_device(str(device))
     if others := schemes.beyond_weights():
         warn(
@@ -171,10 +165,10 @@ def read_model(origin: Origin, device: str | torch.device = "auto") -> Model:
 
 
 def tensor_types(origin: Origin) -> dict[str, str]:
-    """The type of every parameter, such as W4G64 or BF16, by the names of `read_model`'s. It reads only headers."""
-    origin = _pinned(origin)
+    """The type of every matrix, such as W4G64 or BF16, by the names of `read_model`'s. It reads only headers."""
+    origin = origin.pinned("config.json")
     model = skeleton(read_config(origin))
-    parameters = dict(model.named_parameters())
+    parameters = {name for name, values in model.named_parameters() if values.ndim > 1}
     with _stored_tensors(origin, model, _schemes(origin)) as found:
         return {
             stored.parameter: type_name(stored.scheme)

@@ -1,10 +1,20 @@
 """What each of llama.cpp's architectures computes, and so which models it would get wrong."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from headshear.formats.gguf.hyperparameters import MULTIPLIERS, Hyperparameters, has_like_layers, hyperparameters
-from headshear.models import MLP, Model, family_name, layer_settings
+from headshear.models import (
+    MLP,
+    Model,
+    all_experts,
+    attention_layers,
+    dimensions,
+    family_name,
+    layer_settings,
+    text_config,
+)
 from headshear.models.changes.settings import settings_in
 from headshear.system import InputError
 
@@ -33,6 +43,8 @@ class Architecture:
     norm_offset: float = 0.0
     # The last of every so many layers sees the whole context, and the rest slide, unless the file says otherwise.
     window_period: int | None = None
+    # Or the file says of each layer whether it slides.
+    lists_windows: bool = False
     # With this many layers it takes the model for the 27B one, whose scores are scaled by the residual width.
     largest_layers: int | None = None
     # In a mixture of experts, whether the chosen experts' weights are scaled to sum to 1.
@@ -63,11 +75,24 @@ ARCHITECTURES = {
     "olmo2": Architecture("olmo2", True, free_head_dim=False, output_layer="required"),
     "granite": _GRANITE,
     "granitemoehybrid": _GRANITE,
+    "granite_swa": replace(_GRANITE, name="granite_swa", rope_tables=("one", "two"), lists_windows=True),
     "mixtral": replace(_LLAMA, uneven=None, normalises_experts=True),
     "qwen2_moe": Architecture("qwen2moe", free_head_dim=False, output_layer="required", normalises_experts=False),
     "qwen3_moe": Architecture("qwen3moe", normalises_experts=True),
     "olmoe": Architecture("olmoe", free_head_dim=False, output_layer="required", normalises_experts=False),
 }
+_WITHOUT_WINDOWS = (
+    "llama",
+    "deci",
+    "mistral3",
+    "phi3",
+    "phimoe",
+    "qwen2",
+    "qwen2moe",
+    "qwen3",
+    "qwen3moe",
+    "starcoder2",
+)
 # Granite's multipliers, by the keys of its config.
 SCALES = dict(zip(MULTIPLIERS, ("embedding_scale", "residual_scale", "attention.scale", "logit_scale"), strict=True))
 
@@ -75,6 +100,13 @@ SCALES = dict(zip(MULTIPLIERS, ("embedding_scale", "residual_scale", "attention.
 def architecture_name(numbers: Hyperparameters) -> str:
     architecture = ARCHITECTURES[numbers.family]
     return architecture.uneven if architecture.uneven and len(set(numbers.mlp_widths)) > 1 else architecture.name
+
+
+def shortened_context(model: Model, architecture: str) -> int | None:
+    """A graph that ignores windows is right only for as long as none is full."""
+    windows = [window for layer in attention_layers(model) if (window := layer.heads.window)]
+    is_short = min(windows, default=math.inf) < dimensions(model).context
+    return min(windows) if is_short and architecture in _WITHOUT_WINDOWS else None
 
 
 def periodic_windows(window: int | None, period: int, layers: int) -> tuple[int | None, ...]:
@@ -89,26 +121,16 @@ def window_period(numbers: Hyperparameters) -> int | None:
 
 
 def _obstacle(numbers: Hyperparameters, architecture: Architecture) -> str | None:
-    window = min(filter(None, numbers.windows), default=numbers.context)
     if len(set(numbers.mlp_widths)) > 1 and not architecture.uneven:
         return "MLP widths that differ by layer (the setting mlp). Prune all the layers to one width"
     if numbers.activation not in _ACTIVATIONS[architecture.activation]:
         return f"the activation {numbers.activation!r}: it always computes {architecture.activation}"
     if (numbers.mixture and numbers.mixture.normalised) != architecture.normalises_experts:
-        return (
-            "experts"
-            if architecture.normalises_experts is None
-            else f"norm_topk_prob: {not architecture.normalises_experts}"
-        )
+        return f"norm_topk_prob: {not architecture.normalises_experts}"
     if numbers.clips_qkv:
         return "clip_qkv"
     if architecture.name == "olmoe" and numbers.kv_heads != numbers.heads:
         return "fewer key-value heads than heads"
-    if architecture.window_period is None and window < numbers.context:
-        return (
-            f"a sliding window of {window} tokens in a context of {numbers.context}: it ignores the window. "
-            f"If {window} tokens are enough, set max_position_embeddings to that in config.json"
-        )
     if architecture.window_period and window_period(numbers) is None:
         return "sliding windows in layers that follow no period"
     if not architecture.free_head_dim and numbers.heads * numbers.head_dim != numbers.hidden:
@@ -134,20 +156,28 @@ def refusal(architecture: Architecture, obstacle: str) -> InputError:
     )
 
 
-def held_hyperparameters(model: Model) -> Hyperparameters:
-    """The model's, unless llama.cpp would compute something else from them. RoPE is checked where it is written."""
-    if (family := family_name(model)) not in ARCHITECTURES:
+def is_in_table(model: Model) -> bool:
+    if (architecture := ARCHITECTURES.get(family_name(model))) is None or not has_like_layers(model):
+        return False
+    return bool(all_experts(model)) == (architecture.normalises_experts is not None)
+
+
+def require_no_settings(model: Model, allowed: tuple[str, ...] = ()) -> None:
+    if others := [setting for setting in settings_in(layer_settings(model)) if setting.key not in allowed]:
+        names = ", ".join(f"{setting.key} ({setting.label})" for setting in others)
         raise InputError(
-            f"gguf cannot hold a {family} model. It holds: {', '.join(ARCHITECTURES)}. "
-            "Pass --format compressed-tensors.",
+            f"llama.cpp cannot hold these layer settings: {names}. Leave out the edits that make them, "
+            "or use another format.",
             "format",
         )
-    if not has_like_layers(model):
-        raise refusal(ARCHITECTURES[family], "layers without attention or RoPE, or MLPs of two kinds")
-    if others := [setting for setting in settings_in(layer_settings(model)) if setting.key != MLP]:
-        names = ", ".join(f"{setting.key} ({setting.label})" for setting in others)
-        raise refusal(ARCHITECTURES[family], f"these layer settings: {names}. Leave out the edits that make them")
+
+
+def held_hyperparameters(model: Model) -> Hyperparameters:
+    """Those of a model in the table, unless llama.cpp would compute something else from them."""
+    require_no_settings(model, (MLP,))
     numbers = hyperparameters(model)
-    if obstacle := _obstacle(numbers, ARCHITECTURES[family]):
-        raise refusal(ARCHITECTURES[family], obstacle)
+    if {*(getattr(text_config(model), "layer_rope_theta", None) or ())} - {numbers.rope.base}:
+        raise refusal(ARCHITECTURES[numbers.family], "a RoPE base for each layer")
+    if obstacle := _obstacle(numbers, architecture := ARCHITECTURES[numbers.family]):
+        raise refusal(architecture, obstacle)
     return numbers

@@ -90,3 +90,10 @@ GGUF_TYPES: tuple[BlockType, ...] = (
     # llama.cpp never writes -128, so no kernel is known to take it.
     GgufType("Q8_0", 32, 34, signed(8)[1:], 32),
 )
+# Picoseconds for each weight, from benchmarks/speed/type_speeds.py. Only their ratios count.
+DECODING_SECONDS: dict[str | None, float] = {
+    **{"IQ1_S": 100, "IQ1_M": 102, "IQ2_XXS": 93, "IQ2_XS": 114, "IQ2_S": 112, "IQ3_XXS": 141, "IQ3_S": 207},
+    **{"Q2_K": 39, "Q3_K": 52, "IQ4_XS": 63, "Q4_K": 54, "IQ4_NL": 51, "Q4_0": 52, "Q5_K": 67, "Q5_0": 80},
+    **{"Q5_1": 73, "Q6_K": 64, "Q8_0": 80},
+    None: 188,
+}

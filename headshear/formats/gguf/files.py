@@ -2,9 +2,11 @@
 
 import math
 import mmap
+import os
+import re
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +16,9 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 from torch import Tensor
 
+from headshear.compress.quantize.block_types import BlockType
 from headshear.system import InputError, first_line
+from headshear.system.disk_cache.mapped import map_bytes
 
 Fields = dict[str, GGUFValue]
 ARCHITECTURE = "general.architecture"
@@ -22,6 +26,8 @@ _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 # The struct code of each type of number, in the order of the types' own numbers. Text and arrays have none.
 _CODES = {GGUFValueType(number): f"<{code}" for number, code in enumerate("BbHhIif?  Qqd") if code != " "}
 _MAX_ITEMS = 2**22
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -29,6 +35,13 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     type_name: str
     bytes: int
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    def typed_as(self, kind: BlockType) -> "Entry":
+        return self._replace(type_name=kind.name, bytes=kind.bytes((math.prod(self.shape[:-1]), self.shape[-1])))
 
 
 def typed(values: Mapping[str, Any]) -> Fields:
@@ -67,7 +80,8 @@ def file_bytes(metadata_bytes: int, entries: list[Entry]) -> int:
     return _aligned(24 + metadata_bytes + listing) + sum(_aligned(entry.bytes) for entry in entries)
 
 
-def write_file(path: Path, fields: Fields, entries: list[Entry], data: Iterable[np.ndarray]) -> None:
+def write_file(path: Path, fields: Fields, entries: list[Entry], data: Iterable[np.ndarray] | None) -> None:
+    """Without `data` every tensor is zeros, which take no room on the disk."""
     writer = gguf.GGUFWriter(path, fields[ARCHITECTURE].value)
     for key, field in fields.items():
         if key != ARCHITECTURE:
@@ -81,7 +95,7 @@ def write_file(path: Path, fields: Fields, entries: list[Entry], data: Iterable[
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for values in data:
+        for values in data or ():
             writer.write_tensor_data(values)
             del values
     except BaseException:
@@ -89,6 +103,8 @@ def write_file(path: Path, fields: Fields, entries: list[Entry], data: Iterable[
         raise
     finally:
         writer.close()
+    if data is None:
+        os.truncate(path, file_bytes(fields_bytes(fields), entries))
 
 
 @dataclass(frozen=True)
@@ -96,20 +112,26 @@ class GgufFile:
     path: Path
     fields: Fields
     entries: dict[str, Entry]
-    starts: dict[str, int]
+    # Each tensor's bytes, mapped from the file.
+    data: dict[str, Tensor]
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fields[key].value if key in self.fields else default
 
+    def floats(self, name: str) -> Tensor:
+        """A tensor that is not quantised, as it lies in the file."""
+        return self.data[name].view(FLOATS[self.entries[name].type_name]).view(self.entries[name].shape)
+
     def values(self, name: str) -> Tensor:
         """A tensor in float32, in the file's own row order."""
         entry = self.entries[name]
-        data = np.fromfile(self.path, np.uint8, entry.bytes, offset=self.starts[name])
+        if entry.type_name in FLOATS:
+            return self.floats(name).to(torch.float32, copy=True)
+        data = self.data[name].numpy().reshape(*entry.shape[:-1], -1)
         try:
-            values = gguf.dequantize(data.reshape(*entry.shape[:-1], -1), GGMLQuantizationType[entry.type_name])
+            return torch.from_numpy(gguf.dequantize(data, GGMLQuantizationType[entry.type_name]))
         except NotImplementedError:
             raise InputError(f"{self.path}: {name} has the type {entry.type_name}, which cannot be read.") from None
-        return torch.from_numpy(values)
 
 
 class _Cursor:
@@ -179,15 +201,15 @@ def _parse(path: Path, data: mmap.mmap) -> GgufFile:
     start = _aligned(cursor.place, alignment)
     if cut := [entry.name for entry, offset in listed if start + offset + entry.bytes > len(data)]:
         raise ValueError(f"it ends before {cut[0]} does")
-    starts = {entry.name: start + offset for entry, offset in listed}
-    return GgufFile(path, fields, {entry.name: entry for entry, _ in listed}, starts)
+    whole = map_bytes(path)
+    tensors = {entry.name: whole[start + offset :][: entry.bytes] for entry, offset in listed}
+    return GgufFile(path, fields, {entry.name: entry for entry, _ in listed}, tensors)
 
 
-def read_file(path: Path) -> GgufFile:
-    """Everything but the tensors' data."""
+def _read_part(path: Path) -> GgufFile:
     try:
         with open(path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            file = _parse(Path(path), data)
+            return _parse(Path(path), data)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Give the path of a GGUF file.") from None
     except InputError as error:
@@ -197,6 +219,24 @@ def read_file(path: Path) -> GgufFile:
         raise InputError(
             f"{path} is damaged, or is no GGUF file that can be read ({reason}). Fetch it again."
         ) from None
-    if file.get("split.count", 0) not in (0, 1):
-        raise InputError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
-    return file
+
+
+def parts_of(path: Path) -> list[Path]:
+    """All the files of a split model, given any of them. llama.cpp too finds them by their names."""
+    if (found := PART.fullmatch(path.name)) is None:
+        return [path]
+    return [path.with_name(f"{found[1]}-{part + 1:05}-of-{found[3]}{found[4]}") for part in range(int(found[3]))]
+
+
+def read_file(path: Path) -> GgufFile:
+    """A model in one file or several. Its tensors take memory only as they are read."""
+    file = _read_part(path)
+    if (count := file.get("split.count", 0)) in (0, 1):
+        return file
+    if len(paths := parts_of(Path(path))) != count:
+        raise InputError(f"{path} is one of {count} parts. Name them as in MODEL-00001-of-{count:0>5}.gguf.")
+    parts = [_read_part(part) for part in paths]
+    entries = {name: entry for part in parts for name, entry in part.entries.items()}
+    if len(entries) != parts[0].get("split.tensors.count", len(entries)):
+        raise InputError(f"the parts of {path} do not belong together. Fetch them again.")
+    return replace(parts[0], entries=entries, data={name: own for part in parts for name, own in part.data.items()})

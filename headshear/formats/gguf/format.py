@@ -1,264 +1,166 @@
 """A model as one GGUF file, for llama.cpp."""
 
-import math
-import os
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import gguf
-import numpy as np
+from pydantic import model_validator
 from torch import Tensor
 
 from headshear.checkpoints.contents import Ignored
-from headshear.checkpoints.origin import Origin, origin_of
+from headshear.checkpoints.origin import Origin
 from headshear.compress.quantize.block_types import BlockType
+from headshear.compress.quantize.container import Container
 from headshear.compress.quantize.result import QuantizedModel
-from headshear.compress.quantize.storage import Container
+from headshear.compress.quantize.tags import nearest_tag
 from headshear.data.turns import ChatRules
-from headshear.formats.base import Format
-from headshear.formats.gguf import files, pairing, reading
-from headshear.formats.gguf.architectures import (
-    ARCHITECTURES,
-    SCALES,
-    architecture_name,
-    held_hyperparameters,
-    window_period,
-)
+from headshear.formats.base import Format, Place
+from headshear.formats.gguf import checking, files, mapped_reading, ollama, pairing, reading, usage
+from headshear.formats.gguf.architectures import held_hyperparameters, is_in_table, require_no_settings
 from headshear.formats.gguf.block_types import GGUF_TYPES
-from headshear.formats.gguf.files import ARCHITECTURE, Entry, Fields, GgufFile, typed
-from headshear.formats.gguf.general import general_fields
-from headshear.formats.gguf.hyperparameters import Hyperparameters
-from headshear.formats.gguf.rope import Tables, rope_fields
-from headshear.formats.gguf.template import (
-    lent_fields,
-    read_template,
-    require_same_kind,
-    require_same_tokenizer,
-    require_same_weights,
-)
-from headshear.formats.gguf.tensors import Slot, slots_of
-from headshear.formats.gguf.vocabulary import TOKENS, tokenizer_fields
-from headshear.models import Model, Tokenizer, as_shape
-from headshear.system import InputError, Location, local_path
-from headshear.system.disk_cache.mapped import release
-
-_HUB_FILE = re.compile(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)")
-_CARD = """In [llama.cpp](https://github.com/ggml-org/llama.cpp):
-
-```sh
-llama-cli -m {0}
-```
-
-In Ollama:
-
-```sh
-echo FROM {0} > Modelfile && ollama create my-model && ollama run my-model
-```
-
-None of these commands was run on this file.
-headshear's own tests run files like it in llama.cpp; Ollama is untested."""
+from headshear.formats.gguf.container import GgufContainer
+from headshear.formats.gguf.converter import WAY_TO_IT, Conversion, convert, find_script, has_towers
+from headshear.formats.gguf.files import GgufFile
+from headshear.formats.gguf.general import file_stem
+from headshear.formats.gguf.locating import PROJECTOR, find_file, names_a_file
+from headshear.formats.gguf.mapped import MappedLayout
+from headshear.formats.gguf.rope import rope_fields
+from headshear.formats.gguf.table import TableLayout
+from headshear.formats.gguf.template import read_template, require_same_tokenizer, require_same_weights
+from headshear.models import Model, Tokenizer, family_name
+from headshear.models.costs import LLAMA_CPP
+from headshear.system import InputError, Location, warn
 
 
-def _name(model: Model) -> str:
-    origin = origin_of(model)
-    last = origin.name.rstrip("/").rpartition("/")[2].removesuffix(".gguf") if origin else ""
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", last)[:100].strip(".-") or "model"
-
-
-def _architecture_fields(numbers: Hyperparameters, vocabulary: int) -> dict[str, Any]:
-    architecture, widths = ARCHITECTURES[numbers.family], numbers.mlp_widths
-    fields: dict[str, Any] = {
-        "vocab_size": vocabulary,
-        "block_count": len(widths),
-        "context_length": numbers.context,
-        "embedding_length": numbers.hidden,
-        "feed_forward_length": list(widths) if len(set(widths)) > 1 else widths[0],
-        "attention.head_count": numbers.heads,
-        "attention.head_count_kv": numbers.kv_heads,
-        "attention.key_length": numbers.head_dim,
-        "attention.value_length": numbers.head_dim,
-        "attn_logit_softcapping": float(numbers.score_cap) if numbers.score_cap else None,
-        "final_logit_softcapping": float(numbers.logit_cap) if numbers.logit_cap else None,
-    }
-    fields |= {SCALES[key]: value for key, value in numbers.multipliers.items()}
-    if mixture := numbers.mixture:
-        fields |= {"expert_count": mixture.count, "expert_used_count": mixture.chosen}
-        fields["expert_feed_forward_length"] = mixture.width
-        fields["expert_shared_feed_forward_length"] = mixture.shared_width or None
-    if architecture.window_period:
-        fields["attention.sliding_window"] = next(filter(None, numbers.windows), numbers.context)
-        fields["attention.sliding_window_pattern"] = window_period(numbers)
-    if architecture.name == "gptneox":
-        fields["use_parallel_residual"] = bool(numbers.parallel_residual)
-    epsilon = "attention.layer_norm_epsilon" if architecture.name == "gptneox" else "attention.layer_norm_rms_epsilon"
-    return fields | {epsilon: float(numbers.norm_epsilon)}
-
-
-def _file_type(entries: list[Entry]) -> int:
-    """A label for people: the type that holds the most weights of the layers."""
-    weights: Counter[str] = Counter()
-    for entry in entries:
-        if len(entry.shape) > 1 and entry.name.startswith("blk."):
-            weights[entry.type_name] += math.prod(entry.shape)
-    name = f"MOSTLY_{weights.most_common(1)[0][0]}"
-    return int(gguf.LlamaFileType.__members__.get(f"{name}_M") or gguf.LlamaFileType[name])
-
-
-@dataclass(frozen=True)
-class _Contents:
-    """The part of a file that edits and types change."""
-
-    fields: Fields
-    tables: Tables
-    slots: list[Slot]
-    entries: list[Entry]
-
-
-def _contents(model: Model, kinds: Mapping[str, BlockType], vocabulary: int, lent: Fields) -> _Contents:
-    numbers = held_hyperparameters(model)
-    rope, tables = rope_fields(numbers)
-    slots = slots_of(model, numbers, vocabulary)
-    shapes = {slot.parameter: slot.shape for slot in slots if not slot.is_float32}
-    for name, kind in kinds.items():
-        shape = shapes.get(name, ())
-        if not shape or kind not in GGUF_TYPES or not kind.fits((shape[-2], shape[-1])):
-            raise InputError(
-                f"gguf cannot hold {name} as {kind.name}. It takes matrices of whole GGUF blocks.", "format"
-            )
-    entries = [Entry(name, (len(table),), "F32", 4 * len(table)) for name, table in tables.items()]
-    for slot in slots:
-        chosen = kinds.get(slot.parameter)
-        entries.append(Entry(slot.name, slot.shape, slot.type_name(chosen), slot.bytes(chosen)))
-    name, architecture = architecture_name(numbers), lent | typed(_architecture_fields(numbers, vocabulary) | rope)
-    general = {
-        ARCHITECTURE: name,
-        "general.file_type": _file_type(entries),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-    }
-    return _Contents(
-        typed(general) | {f"{name}.{key}": field for key, field in architecture.items()}, tables, slots, entries
-    )
-
-
-def _tensor_data(slot: Slot, quantized: QuantizedModel) -> np.ndarray:
-    if (matrix := quantized.matrices.get(slot.parameter)) is not None:
-        if matrix.codes.shape != (shape := as_shape(quantized.model, slot.parameter)):
-            shapes = f"{list(matrix.codes.shape)}, and the model's is {list(shape)}"
-            raise InputError(f"the rounded {slot.parameter} is {shapes}. Round it after any other edit.", "format")
-        return matrix.kind.pack(matrix.rows(slot.rows()))
-    values = slot.stored(quantized.unrounded(slot.parameter))
-    values = values.float() if slot.is_float32 else values.half()
-    if not values.isfinite().all():
-        raise InputError(f"{slot.parameter} is not finite in {values.dtype}. Use another format.", "format")
-    return values.numpy()
-
-
-def _data(contents: _Contents, quantized: QuantizedModel) -> Iterator[np.ndarray]:
-    for table in contents.tables.values():
-        yield np.array(table, np.float32)
-    for slot in contents.slots:
-        yield _tensor_data(slot, quantized)
-        release()
+def _write_projector(projector: GgufFile, path: Path) -> None:
+    """Without what the converter says of where the model came from."""
+    kept = (files.ARCHITECTURE, "general.type", "general.file_type", "general.quantization_version")
+    fields = {key: own for key, own in projector.fields.items() if key in kept or not key.startswith("general.")}
+    fields = {key: own for key, own in fields.items() if own.value != []}
+    files.write_file(path, fields, [*projector.entries.values()], (own.numpy() for own in projector.data.values()))
 
 
 class Gguf(Format):
-    """`template` is an unquantised file of the same model from llama.cpp's converter."""
+    """`converter` is llama.cpp's convert_hf_to_gguf.py or its checkout, and `template` its output for this model."""
 
     types: ClassVar[tuple[BlockType, ...]] = GGUF_TYPES
-    path_options: ClassVar[tuple[str, ...]] = ("template",)
+    path_options: ClassVar[tuple[str, ...]] = ("template", "converter")
+    runtime: ClassVar[str] = LLAMA_CPP
+    streams: ClassVar[bool] = True
+    side_files: ClassVar[tuple[str, ...]] = (PROJECTOR, *ollama.FILES)
 
     format: Literal["gguf"] = "gguf"
     template: Location | None = None
+    converter: Location | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.template and self.converter:
+            raise InputError("the converter makes its own. Leave one of the two out.", "template")
+        return self
 
     @property
     def _template(self) -> GgufFile | None:
-        return None if self.template is None else read_template(local_path(self.template))
+        return None if self.template is None else read_template(find_file(Origin(self.template), "template"))
 
-    def _check_model(self, model: Model, tokenizer: Tokenizer | None) -> Hyperparameters:
-        numbers = held_hyperparameters(model)
-        rope_fields(numbers)
+    def _table(self, model: Model, tokenizer: Tokenizer | None) -> TableLayout | None:
+        """The table's layout, if that is the one to write. Refuses a model that has none of either kind."""
+        if is_in_table(model):
+            # What llama.cpp would compute wrongly, it would from the converter's file too.
+            rope_fields(held_hyperparameters(model))
+            try:
+                if not self.converter:
+                    (table := TableLayout(self._template)).check(model, tokenizer)
+                    return table
+            except InputError:
+                if self.template or not find_script(None):
+                    raise
+        require_no_settings(model)
         if template := self._template:
-            require_same_kind(template, numbers)
             if tokenizer is not None:
                 require_same_tokenizer(template, model, tokenizer)
-        elif ARCHITECTURES[numbers.family].needs_template:
+        elif not find_script(self.converter):
             raise InputError(
-                f"a {numbers.family} model is written as gguf only from a template. "
-                "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass that file as --template.",
-                "format",
+                f"this {family_name(model)} model is written as gguf only with help. {WAY_TO_IT}", "format"
             )
-        return numbers
+        return None
 
-    def _fixed_fields(self, model: Model, tokenizer: Tokenizer) -> tuple[Fields, Fields]:
-        """The metadata that no edit changes, and what a template says of the architecture."""
-        general = typed(general_fields(model))
+    def _mapped(self, model: Model, tokenizer: Tokenizer, with_projector: bool = True) -> MappedLayout:
         if template := self._template:
-            fixed, architecture = lent_fields(template, model, tokenizer)
-            return general | fixed, architecture
-        return general | typed(tokenizer_fields(model, tokenizer)), {}
+            mapped_reading.require_made_from(layout := MappedLayout(Conversion(template), model), model)
+            if with_projector and has_towers(model):
+                warn("A template brings no mmproj file. For one, pass --converter in its place.", public=True)
+            return layout
+        if (script := find_script(self.converter)) is None:
+            raise InputError(f"a {family_name(model)} file is read only with help. {WAY_TO_IT}", "converter")
+        return MappedLayout(convert(script, model, tokenizer, with_projector), model)
 
-    def check(self, model: Model, tokenizer: Tokenizer | None) -> None:
-        self._check_model(model, tokenizer)
-        if tokenizer is not None:
-            self._fixed_fields(model, tokenizer)
+    def check(self, model: Model, tokenizer: Tokenizer | None, is_edited: bool = False) -> None:
+        if not self._table(model, tokenizer) and self.template and is_edited:
+            raise InputError(
+                f"it is of the unedited model, and headshear cannot edit a {family_name(model)} file. {WAY_TO_IT}",
+                "template",
+            )
 
     def check_weights(self, model: Model) -> None:
-        if template := self._template:
-            require_same_weights(template, model, held_hyperparameters(model))
+        if (table := self._table(model, None)) and table.template:
+            require_same_weights(table.template, model, held_hyperparameters(model))
 
-    def container(self, model: Model, tokenizer: Tokenizer) -> Container:
-        uneven = ARCHITECTURES[self._check_model(model, None).family].uneven is not None
-        fixed, lent = self._fixed_fields(model, tokenizer)
-        fixed_bytes, vocabulary = files.fields_bytes(fixed), len(fixed[TOKENS].value)
+    def sizes_skeletons(self, model: Model, tokenizer: Tokenizer) -> bool:
+        return self._table(model, tokenizer) is not None
 
-        def file_bytes(model: Model, kinds: Mapping[str, BlockType]) -> int:
-            contents = _contents(model, kinds, vocabulary, lent)
-            return files.file_bytes(fixed_bytes + files.fields_bytes(contents.fields), contents.entries)
-
-        return Container(self.format, self.types, file_bytes, uneven_mlps=uneven)
+    def container(self, model: Model, tokenizer: Tokenizer) -> GgufContainer:
+        return GgufContainer.of(self._table(model, tokenizer) or self._mapped(model, tokenizer), model, tokenizer)
 
     def write(self, quantized: QuantizedModel, tokenizer: Tokenizer, folder: Path) -> list[Path]:
-        self._check_model(model := quantized.model, tokenizer)
-        fixed, lent = self._fixed_fields(model, tokenizer)
-        kinds = {name: matrix.kind for name, matrix in quantized.matrices.items()}
-        contents, path = _contents(model, kinds, len(fixed[TOKENS].value), lent), folder / f"{_name(model)}.gguf"
-        files.write_file(path, contents.fields | fixed, contents.entries, _data(contents, quantized))
+        model, container = quantized.model, quantized.container
+        self.check(model, tokenizer)
+        layout = (container if isinstance(container, GgufContainer) else self.container(model, tokenizer)).layout
+        tag, projector = nearest_tag(quantized.bits), folder / PROJECTOR if layout.projector else None
+        path = folder / f"{'-'.join(filter(None, (file_stem(model), quantized.label, tag)))}.gguf"
+        layout.write(quantized, tokenizer, path, int(gguf.LlamaFileType[f"MOSTLY_{tag}"]))
+        if layout.projector and projector and not projector.exists():
+            _write_projector(layout.projector, projector)
+        ollama.write_files(model, tokenizer, path, projector)
         return [path]
 
+    def verify(self, origin: Origin, model: Model, tokenizer: Tokenizer) -> str:
+        return checking.checked(origin.folder, model, tokenizer)
+
+    def read_beside(self, origin: Origin, original: Model, tokenizer: Tokenizer, container: Container | None) -> Model:
+        layout = container.layout if isinstance(container, GgufContainer) else None
+        layout = layout if isinstance(layout, MappedLayout) else self._mapped(original, tokenizer, False)
+        return mapped_reading.read_beside(files.read_file(origin.folder), layout, original)
+
     @classmethod
-    def card_text(cls, folder: str, files: list[str], is_stock: bool) -> str:
-        return _CARD.format(f"{folder}/{files[0]}")
+    def card_text(cls, place: Place, size: dict[str, Any], is_stock: bool) -> str:
+        return usage.card_text(place, size)
+
+    @classmethod
+    def pointing_to(cls, folder: Path, file: str) -> dict[str, str]:
+        return ollama.pointing_to(folder, file)
+
+    @classmethod
+    def command(cls, place: Place, size: dict[str, Any]) -> str:
+        return usage.command("llama-server", place, size)
 
     @classmethod
     def find(cls, origin: Origin) -> Origin | None:
         """A file, a folder with one, or ORG/NAME/FILE.gguf on the Hub. The origin is that of the file itself."""
-        name, path = origin.location, Path(origin.location)
-        if (on_hub := _HUB_FILE.fullmatch(name)) and not os.path.exists(path.parts[0]):
-            if (fetched := Origin(on_hub[1], origin.revision).file(on_hub[2])) is None:
-                raise InputError(f"{on_hub[1]} has no file {on_hub[2]}. Write it as the Hub lists it.", "model")
-            return Origin(str(fetched))
-        if path.is_file() or path.suffix.lower() == ".gguf":
-            return Origin(str(path.absolute()))
-        found = [] if (path / "config.json").exists() else sorted(path.glob("*.[gG][gG][uU][fF]"))
-        if len(found) > 1:
-            raise InputError(f"{name} holds {len(found)} GGUF files. Name one, such as {found[0]}.", "model")
-        return Origin(str(found[0].absolute())) if found else None
+        return Origin(str(find_file(origin, "model"))) if names_a_file(origin) else None
 
     @classmethod
     def weight_files(cls, origin: Origin) -> list[Path]:
-        return [origin.folder]
+        return files.parts_of(origin.folder) if files.read_file(origin.folder).get("split.count") else [origin.folder]
 
     @classmethod
     def read_config(cls, origin: Origin, ignored: Ignored = frozenset()) -> Any:
         return reading.read_config(origin.folder)
 
     @classmethod
-    def read_model(cls, origin: Origin, device: str = "auto") -> Model:
-        return reading.read_model(origin.folder, device)
+    def read_model(cls, origin: Origin, device: str = "auto", stream: bool = False) -> Model:
+        return reading.read_model(origin.folder, device, stream)
 
     @classmethod
     def read_tensors(cls, origin: Origin) -> Iterator[tuple[str, Tensor]]:

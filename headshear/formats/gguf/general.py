@@ -19,12 +19,21 @@ def _as_list(value: Any) -> list[str]:
     return value if isinstance(value, list) else [value] * bool(value)
 
 
+def file_stem(model: Model) -> str:
+    origin = origin_of(model)
+    last = origin.name.rstrip("/").rpartition("/")[2].removesuffix(".gguf") if origin else ""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", last)[:100].strip(".-") or "model"
+
+
+def sampling_of(model: Model) -> dict[str, float]:
+    given = {key: getattr(getattr(model, "generation_config", None), key, None) for key in _SAMPLING}
+    return {key: (int if key == "top_k" else float)(own) for key, own in given.items() if isinstance(own, int | float)}
+
+
 def _sampling(model: Model) -> dict[str, Any]:
-    given = {name: getattr(getattr(model, "generation_config", None), key, None) for key, name in _SAMPLING.items()}
     return {
-        f"general.sampling.{name}": GGUFValue(int(value), GGUFValueType.INT32) if name == "top_k" else float(value)
-        for name, value in given.items()
-        if isinstance(value, int | float)
+        f"general.sampling.{_SAMPLING[key]}": GGUFValue(value, GGUFValueType.INT32) if key == "top_k" else value
+        for key, value in sampling_of(model).items()
     }
 
 

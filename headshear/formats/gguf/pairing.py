@@ -22,7 +22,7 @@ _CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Pre-tokenizers differ on digits, contractions, runs of spaces, capitals and accents.
-_AWKWARD = "It's 1234567 or  42, I'LL say:\n\n    x = theCamelCase(a_b) + 3.14 # the other naïve café, 你好!\n"
+AWKWARD = "It's 1234567 or  42, I'LL say:\n\n    x = theCamelCase(a_b) + 3.14 # the other naïve café, 你好!\n"
 
 
 def foreign_token(file: GgufFile, tokenizer: Tokenizer) -> int | None:
@@ -59,7 +59,7 @@ def borrowing(path: Path, theirs: Tokenizer) -> Tokenizer | None:
             "knows. It is scored on the checkpoint's tokens.",
             public=True,
         )
-    elif encode(own, _AWKWARD) != encode(theirs, _AWKWARD):
+    elif encode(own, AWKWARD) != encode(theirs, AWKWARD):
         warn(
             "The GGUF file splits text into other tokens than the checkpoint does. Texts are scored on the "
             "checkpoint's tokens, so the file may do worse in llama.cpp.",

@@ -38,8 +38,6 @@ class Pipeline:
     ignore_merges: bool = False
     # Whether the tokenizers that go by these names first compose accents, for files that do not say.
     nfc: bool = False
-    # False where llama.cpp only comes near to the pattern. Such a name is never chosen here.
-    exact: bool = True
 
 
 PIPELINES = (
@@ -49,8 +47,8 @@ PIPELINES = (
     Pipeline(("llama-bpe", "llama3", "llama-v3"), _words(r"\p{N}{1,3}"), ignore_merges=True),
     Pipeline(("dbrx", "smaug-bpe"), _words(r"\p{N}{1,3}")),
     Pipeline(("qwen2", "deepseek-r1-qwen"), _words(r"\p{N}"), nfc=True),
-    Pipeline(("tekken",), _cased_words("", r"\p{N}"), ignore_merges=True, exact=False),
-    Pipeline(("gpt-4o",), _cased_words(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"), exact=False),
+    Pipeline(("tekken",), _cased_words("", r"\p{N}"), ignore_merges=True),
+    Pipeline(("gpt-4o",), _cased_words(f"{_CONTRACTIONS}?", r"\p{N}{1,3}")),
 )
 
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}

@@ -14,8 +14,12 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 
+from headshear.checkpoints.streaming import streamed_to
+from headshear.formats.base import NeedsOriginal
 from headshear.formats.gguf.architectures import ARCHITECTURES, SCALES, Architecture, periodic_windows
+from headshear.formats.gguf.converter import WAY_TO_IT
 from headshear.formats.gguf.files import ARCHITECTURE, GgufFile, read_file
+from headshear.formats.gguf.fusions import Source, sources_in
 from headshear.formats.gguf.hyperparameters import Hyperparameters, Mixture, Rope, config_for
 from headshear.formats.gguf.rope import TABLES, read_rope
 from headshear.formats.gguf.special_tokens import STOPS
@@ -26,6 +30,7 @@ from headshear.models.changes.skeletons import class_for, skeleton
 from headshear.models.compat import model_from_config
 from headshear.system import InputError, first_line
 from headshear.system.devices import pick_device
+from headshear.system.disk_cache.mapped import release, spilled
 
 # By the architecture's name, and whether it has experts. A mistral is a llama, once it has no window.
 _FAMILIES = {
@@ -38,13 +43,14 @@ _MAX_HEAD_DIM = 2**14
 
 
 @contextmanager
-def _refusing(path: Path) -> Iterator[None]:
+def _refusing(path: Path, kind: type[InputError] = InputError) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:  # Config validators and tokenizers raise several unrelated types.
-        raise InputError(f"{path} cannot be read as a model: {first_line(error)}. Use llama.cpp for it.") from None
+        way_out = f"Name the model that it was made from as --baseline. {WAY_TO_IT}"
+        raise kind(f"{path} cannot be read as a model on its own: {first_line(error)}. {way_out}") from None
 
 
 class _ArchitectureFields:
@@ -70,7 +76,7 @@ def _windows(fields: _ArchitectureFields, architecture: Architecture, layers: in
     if architecture.name == "olmo2" and window:
         raise InputError("it is an OLMo 3, with sliding windows")
     # The other architectures ignore a window.
-    if not (window and architecture.window_period):
+    if not (window and (architecture.window_period or architecture.lists_windows)):
         return (None,) * layers
     pattern = fields.get("attention.sliding_window_pattern", architecture.window_period)
     if isinstance(pattern, list):
@@ -92,7 +98,7 @@ def _mixture(fields: _ArchitectureFields, architecture: Architecture) -> Mixture
 
 def _multipliers(fields: _ArchitectureFields, head_dim: int) -> dict[str, float]:
     """llama.cpp takes a missing one, and zero, for none."""
-    if not fields.get("rope.scaling.finetuned", True):
+    if not (fields.get("rope.scaling.finetuned", True) and all(fields.get("attention.rope_pattern", ()))):
         raise InputError("its attention has no RoPE")
     usual = dict.fromkeys(SCALES, 1.0) | {"attention_multiplier": head_dim**-0.5}
     return {key: float(fields.get(name) or usual[key]) for key, name in SCALES.items()}
@@ -148,7 +154,7 @@ def _hyperparameters(file: GgufFile) -> Hyperparameters:
         attention_bias=any(name.startswith("attn_") for name in biased),
         mlp_bias=any(name.startswith("ffn_") for name in biased),
         mixture=mixture,
-        multipliers=_multipliers(fields, head_dim) if architecture.name == "granite" else {},
+        multipliers=_multipliers(fields, head_dim) if architecture.name.startswith("granite") else {},
     )
     return replace(numbers, score_divisor=architecture.score_divisor(numbers))
 
@@ -162,43 +168,47 @@ def _token_ids(file: GgufFile, vocabulary: int) -> dict[str, Any]:
     return {key: ids if ids[1:] else next(iter(ids), None) for key, ids in found.items()}
 
 
-def _open(path: Path) -> tuple[GgufFile, Any, list[Slot]]:
-    """The file, its config, and the slots of that config's model, which the file has been found to fill."""
+def _open(path: Path) -> tuple[GgufFile, Any, list[Slot], dict[str, Source]]:
+    """The file, its config, the slots of that config's model, and where the file has their values."""
     file = read_file(path)
-    with _refusing(path):
+    with _refusing(path, NeedsOriginal):
         numbers = _hyperparameters(file)
         config = config_for(numbers, _token_ids(file, numbers.vocabulary))
         slots = slots_of(skeleton(config), numbers, numbers.vocabulary)
-        if extra := file.entries.keys() - {slot.name for slot in slots} - {*TABLES}:
+        sources = sources_in(file, {slot.name: slot.shape for slot in slots})
+        if extra := file.entries.keys() - {name for source in sources.values() for name in source.names} - {*TABLES}:
             raise InputError(f"a {numbers.family} model has no place for its {min(extra)}")
         for slot in slots:
-            entry = file.entries.get(slot.name)
             # llama.cpp takes each bias on its own, where a config switches on several.
-            if entry is None and not (slot.name.endswith(".bias") and numbers.family != "gpt_neox"):
+            if slot.name not in sources and not (slot.name.endswith(".bias") and numbers.family != "gpt_neox"):
                 raise InputError(f"it has no {slot.name}")
-            if entry and entry.shape != slot.shape:
+            if (entry := file.entries.get(slot.name)) and entry.shape != slot.shape:
                 raise InputError(f"its {slot.name} has the shape {list(entry.shape)}, and not {list(slot.shape)}")
-    return file, config, slots
+    return file, config, slots, sources
 
 
 def read_config(path: Path) -> Any:
     return _open(path)[1]
 
 
-def read_model(path: Path, device: str | torch.device = "auto") -> Model:
-    """Dense, in float32, with exactly the values that the blocks stand for."""
-    (file, config, slots), target = _open(path), pick_device(str(device))
+def read_model(path: Path, device: str | torch.device = "auto", stream: bool = False) -> Model:
+    """Dense, in float32, with exactly the values that the blocks stand for. With `stream` those wait in files."""
+    (file, config, slots, sources), target = _open(path), pick_device(str(device))
     with init_empty_weights(include_buffers=False):
         model = model_from_config(class_for(config), config, dtype=torch.float32)
     for name, own in itertools.groupby(slots, key=lambda slot: slot.parameter):
         values = torch.zeros(model.get_parameter(name).shape)
-        for slot in (slot for slot in own if slot.name in file.entries):
-            slot.restore(file.values(slot.name), values)
+        for slot in (slot for slot in own if slot.name in sources):
+            with _refusing(path):
+                slot.restore(sources[slot.name].values(file), values)
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(values.to(target)))
+        setattr(
+            model.get_submodule(owner), attribute, torch.nn.Parameter(spilled(values) if stream else values.to(target))
+        )
+        release()
     if OUTPUT not in file.entries:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
-    return model.to(target).eval()
+    return streamed_to(model.eval(), target) if stream else model.to(target).eval()
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -208,6 +218,10 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 
 def tensor_types(path: Path) -> dict[str, str]:
-    """Such as Q4_K or F32, by the names of the model's parameters."""
-    file, _, slots = _open(path)
-    return {slot.parameter: file.entries[slot.name].type_name for slot in slots if slot.name in file.entries}
+    """Such as Q4_K or F32, for each matrix. They go by the file's own names where no model of it is known."""
+    try:
+        file, _, slots, sources = _open(path)
+    except NeedsOriginal:
+        return {name: entry.type_name for name, entry in read_file(path).entries.items() if entry.shape[1:]}
+    held = (slot for slot in slots if slot.name in sources and slot.shape[1:])
+    return {slot.parameter: file.entries[sources[slot.name].names[0]].type_name for slot in held}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headshear.compress.quantize.block_types import BlockType
 from headshear.formats.gguf.architectures import ARCHITECTURES, refusal
+from headshear.formats.gguf.files import Entry
 from headshear.formats.gguf.hyperparameters import Hyperparameters
 from headshear.models import Model
 
@@ -28,6 +29,7 @@ _NAMES = {
         "attn_q_norm": "q_norm",
         "attn_k_norm": "k_norm",
         "attn_output": "o_proj dense",
+        "attn_sinks": "sinks",
         "ffn_norm": "post_attention_layernorm pre_feedforward_layernorm",
         "ffn_gate": "gate_proj",
         "ffn_up": "up_proj gate_up_proj dense_h_to_4h",
@@ -84,13 +86,10 @@ class Slot:
         """Write the file's values into their rows."""
         self._by_row(parameter)[self.rows()] = self._by_row(stored - self.offset if self.offset else stored)
 
-    def type_name(self, kind: BlockType | None) -> str:
-        return kind.name if kind else "F32" if self.is_float32 else "F16"
-
-    def bytes(self, kind: BlockType | None) -> int:
-        if kind:
-            return kind.bytes((math.prod(self.shape[:-1]), self.shape[-1]))
-        return math.prod(self.shape) * (4 if self.is_float32 else 2)
+    def entry(self, kind: BlockType | None) -> Entry:
+        name, width = ("F32", 4) if self.is_float32 else ("F16", 2)
+        plain = Entry(self.name, self.shape, name, width * math.prod(self.shape))
+        return plain.typed_as(kind) if kind else plain
 
 
 def _mlp_slots(parameter: str, shape: tuple[int, ...]) -> list[Slot] | None:
@@ -105,7 +104,10 @@ def _mlp_slots(parameter: str, shape: tuple[int, ...]) -> list[Slot] | None:
 
 
 def _slot(parameter: str, shape: tuple[int, ...], numbers: Hyperparameters, vocabulary: int) -> Slot:
-    architecture, match = ARCHITECTURES[numbers.family], _PARAMETER.fullmatch(parameter)
+    architecture, match = (
+        ARCHITECTURES[numbers.family],
+        _PARAMETER.fullmatch(parameter.replace(".sinks", ".sinks.weight")),
+    )
     if match is None or match[2] not in _NAMES:
         raise refusal(architecture, f"the parameter {parameter}")
     layer, module, part = match.groups()

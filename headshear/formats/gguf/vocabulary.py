@@ -7,6 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from headshear.checkpoints.splitting import as_published
+from headshear.formats.gguf.converter import WAY_TO_IT
 from headshear.formats.gguf.pipelines import PIPELINES, SPACE, SPACE_PREFIXES, splits_of, steps_of
 from headshear.formats.gguf.special_tokens import chat_template_fields, special_token_fields
 from headshear.models import Model, Tokenizer, dimensions
@@ -20,11 +21,7 @@ _BYTE_TOKENS = {f"<0x{byte:02X}>" for byte in range(256)}
 
 
 def _unknown(what: str) -> InputError:
-    return InputError(
-        f"llama.cpp is not known to tokenize as this model does: {what}. "
-        "Convert the model with llama.cpp's convert_hf_to_gguf.py, and pass that file as --template.",
-        "format",
-    )
+    return InputError(f"llama.cpp is not known to tokenize as this model does: {what}. {WAY_TO_IT}", "format")
 
 
 def description_of(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -43,7 +40,7 @@ def _in_words(description: dict[str, Any]) -> str:
 def _byte_level(description: dict[str, Any]) -> dict[str, Any]:
     bpe, normalizer = description["model"], steps_of(description["normalizer"])
     found = tuple(steps_of(description["pre_tokenizer"])), bpe["ignore_merges"]
-    known = [one for one in PIPELINES if one.exact and (one.steps, one.ignore_merges) == found]
+    known = [one for one in PIPELINES if (one.steps, one.ignore_merges) == found]
     if not known or normalizer not in ([], [{"type": "NFC"}]):
         raise _unknown(_in_words(description))
     return {

@@ -9,7 +9,7 @@ from headshear.admission.edits import obstacle as unfitness
 from headshear.evaluate.task import Task
 from headshear.execution.workload import Workload
 from headshear.jobs.job import Job
-from headshear.jobs.models import Checkpoint, LiveModel, ModelSource
+from headshear.jobs.models import LiveModel, ModelSource
 from headshear.jobs.resources.footprint import Footprint, footprint
 from headshear.models import part_sizes, tensor_bytes
 from headshear.models.anatomy import Model, shares_keys
@@ -105,7 +105,7 @@ def output_bytes(model: Model, recipe: Recipe) -> int:
     """The most that the weight files will take."""
     whole, sizes = tensor_bytes(model), part_sizes(model)
     if recipe.quantize and recipe.format:
-        return min(whole, recipe.quantize.most_bytes(sum(sizes.values()), recipe.format.types))
+        return sum(min(whole, size) for size in recipe.quantize.rough_bytes(sum(sizes.values()), recipe.format.types))
     return whole - model.dtype.itemsize * max((edit.predict(model, sizes) or 0 for edit in recipe.edits), default=0)
 
 
@@ -141,7 +141,7 @@ def admitted(job: Job, source: ModelSource, recipe: Recipe, saves: bool = False)
 
 def admitted_to_measure(job: Job, sources: Sequence[ModelSource], compute: Compute, tasks: Sequence[Task] = ()) -> Job:
     """As `admitted`, for a command that edits nothing and loads one model at a time."""
-    if not all(isinstance(source, Checkpoint) for source in sources):
+    if not all(source.streams for source in sources):
         job = replace(job, stream=bool(job.stream))
     largest = max(sources, key=lambda source: (not isinstance(source, LiveModel), tensor_bytes(source.skeleton())))
     return admitted(job, largest, Recipe(version=RECIPE_VERSION, dtype=compute.dtype, edits=[], evaluate=list(tasks)))

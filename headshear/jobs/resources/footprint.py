@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from headshear.checkpoints.streaming import SHARD_BYTES
 from headshear.checkpoints.writing import MAX_SHARD_BYTES
 from headshear.execution.workload import Needs, Workload
-from headshear.models import tensor_bytes
+from headshear.models import Model, tensor_bytes
 from headshear.recipes.schema import Recipe
-from headshear.system.devices import is_accelerator, shares_host_memory, solver_device
+from headshear.system.capacity import usable_memory
+from headshear.system.devices import is_accelerator, pick_device, shares_host_memory, solver_device
 
 # Python with torch and transformers imported.
 _LIBRARIES = 600 * 2**20
@@ -41,10 +42,23 @@ def needs_of(load: Workload, recipe: Recipe) -> list[tuple[str, Needs]]:
     return steps
 
 
+def expands_in_memory(model: Model, device: str) -> bool:
+    """Whether there is room to hold a quantised form of the model in float32. If not, it is streamed."""
+    return 4 * model.num_parameters() <= usable_memory(pick_device(device)) / 2
+
+
+def _streams_back(load: Workload, recipe: Recipe) -> bool:
+    return bool(recipe.format and recipe.format.streams) and (
+        load.streamed or not expands_in_memory(load.model, str(load.device))
+    )
+
+
 def _scoring(load: Workload, recipe: Recipe) -> int:
     """The original's LM head stays beside the edited model, which is read back expanded if it is quantised."""
     head = load.table * load.dtype.itemsize * bool(recipe.stages) * (not (load.streamed and load.on_host))
-    expanded = max(0, 4 * load.total - load.weights()) * (bool(recipe.quantize) and not load.streamed)
+    expanded = max(0, 4 * load.total - load.weights()) * bool(
+        recipe.quantize and not (load.streamed or _streams_back(load, recipe))
+    )
     length = recipe.calibration.seq_len or min(_SCORED_ROWS, load.size.context)
     passing = max(load.saved(load.batch_tokens(length, 16), length) * 2 // 3, 3 * load.logits(_SCORED_ROWS))
     generates = any(task.when_streamed == "slow" for task in recipe.evaluate)
@@ -60,7 +74,8 @@ def footprint(load: Workload, recipe: Recipe) -> Footprint:
     if load.streamed:
         shard = max(min(SHARD_BYTES, whole), load.model.dtype.itemsize * max(load.table, load.layer))
     passing, waiting = max(shard * bool(recipe.stages), *(one.on_host for one in needs)), sum(o.waiting for o in needs)
-    disk = max(waiting * load.is_large, *(one.scratch for one in needs)), sum(one.cached for one in needs)
+    read_back = 4 * load.total * _streams_back(load, recipe)
+    disk = max(waiting * load.is_large, read_back, *(one.scratch for one in needs)), sum(one.cached for one in needs)
     host = {"libraries": _LIBRARIES, "Hessians and plans": waiting * (not load.is_large)}
     memory = {"weights": load.weights(), f"working space, for {purpose}": max(working, passing * load.on_host)}
     if load.on_host:

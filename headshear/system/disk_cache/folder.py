@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from headshear.system.errors import InputError, suggest
+from headshear.system.errors import InputError, RunError, first_line, suggest
 from headshear.system.files.paths import local_path
 from headshear.system.sizes import stated_bytes
 
@@ -25,7 +27,7 @@ KINDS = {
     "longbench": "LongBench predictions",
     "trials": "Rows of sweeps",
     "listings": "File names of Hub models",
-    "scratch": "Spilled tensors of large models",
+    "scratch": "Spilled tensors and converted files of running jobs",
 }
 LIMIT_VARIABLE = "HEADSHEAR_CACHE_GB"
 _DEFAULT_LIMIT = 40 * 10**9
@@ -44,6 +46,26 @@ def kind_folder(kind: str) -> Path:
     if kind not in KINDS:
         raise InputError(f"The cache holds no {kind!r}. {suggest(kind, KINDS)}")
     return cache_root() / kind
+
+
+def new_scratch_folder() -> Path:
+    """On the cache's disk, which is the one that has room for a model. The caller removes it."""
+    try:
+        (folder := kind_folder("scratch")).mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=".unfinished-", dir=folder)).absolute()
+    except OSError as error:
+        raise RunError(
+            f"The cache could not be written ({first_line(error)}). Set HEADSHEAR_CACHE to a folder with room."
+        ) from None
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    folder = new_scratch_folder()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,11 @@ def _view(storage: UntypedStorage, dtype: torch.dtype, shape: Any) -> Tensor:
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 
 
+def map_bytes(path: Path) -> Tensor:
+    """A whole file, which stays readable even if it is then deleted."""
+    return _view(_map(path, writable=False), torch.uint8, -1)
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
 
