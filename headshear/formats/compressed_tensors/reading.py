@@ -1,32 +1,26 @@
 """Reading anyone's compressed-tensors folder as an ordinary dense model."""
 
-import json
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
-from headshear.checkpoints.configs import load_config
-from headshear.checkpoints.contents import QUANTIZATION_KEYS, ignoring, require_all_used
+from headshear.checkpoints.contents import QUANTIZATION_KEYS, require_all_used
 from headshear.checkpoints.json_files import read_json_object
 from headshear.checkpoints.origin import Origin
 from headshear.checkpoints.weight_files import FLOATS, weight_files
 from headshear.formats.compressed_tensors.schemes import Schemes, type_name
 from headshear.formats.compressed_tensors.shards import file_keys
+from headshear.formats.folders import dense_config, dense_model
 from headshear.models import Model
-from headshear.models.changes.skeletons import class_for, skeleton
-from headshear.runtime.modeling_headshear import require_whole
+from headshear.models.changes.skeletons import skeleton
 from headshear.system import InputError, first_line, track, warn
-from headshear.system.devices import pick_device
 
 NAME = "compressed-tensors"
 # What describes the rounding of activations and of the KV cache, and so has no place in a dense model.
@@ -58,15 +52,7 @@ def _schemes(origin: Origin) -> Schemes:
 def read_config(origin: Origin) -> Any:
     """The config of the dense model. A scheme that cannot be read is refused here, before any weights are fetched."""
     _schemes(origin)
-    # `load_config` holds every check of a config, and reads only from a folder.
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, Path(origin.name).name)
-        folder.mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(_config_values(origin)[0]))
-        try:
-            return load_config(folder, ignored=ignoring())[0]
-        except InputError as error:
-            raise InputError(str(error).replace(str(folder), origin.location)) from None
+    return dense_config(origin, stored_config(origin))
 
 
 @dataclass
@@ -137,31 +123,13 @@ def read_tensors(origin: Origin) -> Iterator[tuple[str, Tensor]]:
 def read_model(origin: Origin, device: str | torch.device = "auto") -> Model:
     """The float32 model that the weights stand for. The checkpoint's own code never runs."""
     origin = origin.pinned("config.json")
-    config, schemes, target = read_config(origin), _schemes(origin), pick_device(str(device))
+    config, schemes = read_config(origin), _schemes(origin)
     if others := schemes.beyond_weights():
         warn(
             f"{origin.name} also quantises {' and '.join(others)}, which is not simulated. "
             "Its scores are those of its weights alone, and so too kind."
         )
-    tensors = dict(read_tensors(origin))
-    try:
-        model, info = class_for(config).from_pretrained(
-            None,
-            config=config,
-            state_dict=tensors,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-        require_whole(origin.location, info)
-        if path := origin.file("generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(path.parent)
-    except (ValueError, OSError) as error:
-        # Our own classes name the folder that they were given, and here they were given none.
-        raise InputError(f"{first_line(error).replace('of None', f'of {origin.location}')}.", "model") from None
-    model.name_or_path = model.config.name_or_path = origin.location
-    model.headshear_origin = origin
-    return model.to(target)
+    return dense_model(origin, config, dict(read_tensors(origin)), device)
 
 
 def tensor_types(origin: Origin) -> dict[str, str]:

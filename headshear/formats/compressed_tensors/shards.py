@@ -1,18 +1,14 @@
 """The weight files of a `pack-quantized` folder: what each holds, its size, and writing it."""
 
-import json
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headshear.checkpoints.streaming import SHARD_BYTES
-from headshear.checkpoints.weight_files import METADATA, write_shards
 from headshear.compress.quantize.block_types import BlockType, QuantizedMatrix, signed
+from headshear.formats.sharding import Entry, sharded_bytes, write_sharded
 from headshear.models import Model
 from headshear.models.compat import as_stored
 from headshear.models.describing.structure import is_experts
@@ -21,27 +17,6 @@ from headshear.system.disk_cache.mapped import release
 
 # The library's packing holds several int32 copies of what it is given.
 _PACKED_AT_ONCE = 2**22
-# safetensors' names, in the order in which it lays tensors out.
-_DTYPES = {
-    torch.int64: "I64",
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.int32: "I32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-}
-
-
-class _Entry(NamedTuple):
-    """A tensor of a file, without its values."""
-
-    key: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def file_pieces(model: Model, tensors: dict[str, Tensor]) -> dict[str, dict[str, tuple[int, ...]]]:
@@ -102,17 +77,17 @@ class Layout:
         # transformers unpacks experts in their scales' dtype, and other matrices in the model's.
         return self.model.dtype if self.model.dtype == torch.bfloat16 or name in self.stacks else torch.float16
 
-    def _entries(self, name: str) -> list[_Entry]:
+    def _entries(self, name: str) -> list[Entry]:
         """What is stored for one of the model's tensors."""
         entries, kind = [], self.types.get(name)
         for key, shape in self.pieces[name].items():
             if kind is None:
-                entries.append(_Entry(key, self.tensors[name].dtype, shape))
+                entries.append(Entry(key, self.tensors[name].dtype, shape))
                 continue
             entries += [
-                _Entry(f"{key}_packed", torch.int32, (shape[0], shape[1] * code_bits(kind) // 32)),
-                _Entry(f"{key}_scale", self._scale_dtype(name), (shape[0], shape[1] // kind.group)),
-                _Entry(f"{key}_shape", torch.int64, (2,)),
+                Entry(f"{key}_packed", torch.int32, (shape[0], shape[1] * code_bits(kind) // 32)),
+                Entry(f"{key}_scale", self._scale_dtype(name), (shape[0], shape[1] // kind.group)),
+                Entry(f"{key}_shape", torch.int64, (2,)),
             ]
         return entries
 
@@ -138,39 +113,10 @@ class Layout:
         release()
         return values
 
-    def _shards(self) -> list[dict[str, list[_Entry]]]:
-        """A tensor that is larger than a shard gets one of its own."""
-        shards: list[dict[str, list[_Entry]]] = []
-        room = 0
-        for name in self.tensors:
-            entries = self._entries(name)
-            size = sum(entry.bytes for entry in entries)
-            if not shards or size > room:
-                shards.append({})
-                room = SHARD_BYTES
-            shards[-1][name] = entries
-            room -= size
-        return shards
-
     def file_bytes(self) -> int:
-        return sum(_file_bytes([entry for entries in shard.values() for entry in entries]) for shard in self._shards())
+        return sharded_bytes({name: self._entries(name) for name in self.tensors})
 
     def write(self, rounded: Mapping[str, QuantizedMatrix], rescaled: Mapping[str, Tensor], folder: Path) -> None:
-        def tensors_of(shard: dict[str, list[_Entry]]) -> dict[str, Tensor]:
-            pairs = (zip(entries, self._values(name, rounded), strict=True) for name, entries in shard.items())
-            return {entry.key: values for pair in pairs for entry, values in pair}
-
         self.tensors |= {name: values for name, values in rescaled.items() if name in self.tensors}
-        write_shards(self._shards(), tensors_of, folder)
-
-
-def _file_bytes(entries: list[_Entry]) -> int:
-    """A safetensors file is 8 bytes, a JSON header padded to a multiple of 8, and the tensors."""
-    header: dict[str, object] = {"__metadata__": METADATA}
-    order, start = list(_DTYPES), 0
-    for entry in sorted(entries, key=lambda entry: (order.index(entry.dtype), entry.key)):
-        end = start + entry.bytes
-        header[entry.key] = {"dtype": _DTYPES[entry.dtype], "shape": entry.shape, "data_offsets": [start, end]}
-        start = end
-    length = len(json.dumps(header, separators=(",", ":")))
-    return 8 + length + -length % 8 + start
+        entries = {name: self._entries(name) for name in self.tensors}
+        write_sharded(entries, lambda name: self._values(name, rounded), folder)
