@@ -65,6 +65,8 @@ def _holds_plain_weights(origin: Origin, method: str) -> bool:
 
 def quantization(origin: Origin, values: dict[str, Any]) -> tuple[str, str] | None:
     """The config's key and the method, if the weights are quantised. A section that they belie leaves `values`."""
+    if isinstance(values.get("quantization"), dict):
+        return "quantization", "mlx"
     for owner, key in _sections(values):
         method = str(owner[key].get("quant_method", "bitsandbytes") if isinstance(owner[key], dict) else "unknown")
         if not _holds_plain_weights(origin, method):
