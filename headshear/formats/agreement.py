@@ -1,5 +1,6 @@
 """Whether another runtime computes the logits that headshear does."""
 
+import functools
 import math
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +16,7 @@ from headshear.system import Compute, RunError, shown_by
 
 SHORT_TEXT = "The river rose through the night, and by morning the lower town had moved its boats to the hill."
 # A runtime may differ by this much, and by this many times what rounding activations does to the model.
-_LEAST_LIMIT, _NOISE_TIMES = 0.01, 2.5
+_LEAST_LIMIT, _NOISE_TIMES = 0.01, 2.0
 
 
 def _logits(model: Model, tokens: list[int]) -> Tensor:
@@ -24,8 +25,8 @@ def _logits(model: Model, tokens: list[int]) -> Tensor:
     return predictions.head.logits(predictions.hidden[0]).cpu()
 
 
-def _in_eight_bits(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    blocks = arguments[0].unflatten(-1, (-1, math.gcd(arguments[0].shape[-1], 256)))
+def _in_eight_bits(block: int, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    blocks = arguments[0].unflatten(-1, (-1, math.gcd(arguments[0].shape[-1], block)))
     steps = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-20) / 127
     return ((blocks / steps).round() * steps).flatten(-2), *arguments[1:]
 
@@ -39,12 +40,15 @@ def _gap(found: Tensor, wanted: Tensor) -> float:
 
 
 @torch.no_grad()
-def require_same_logits(model: Model, tokens: list[int], theirs: np.ndarray, runtime: str) -> float:
-    """How far apart they are. Models differ a hundredfold in how they amplify rounding, so that is measured too."""
+def require_same_logits(model: Model, tokens: list[int], theirs: np.ndarray, runtime: str, block: int | None) -> float:
+    """How far apart they are. A runtime may round activations to 8 bits, in blocks of that size.
+
+    Models differ widely in how they amplify that, so it is measured too.
+    """
     ours = _logits(model, tokens)
     with ExitStack() as hooks:
-        for module in (own for own in model.modules() if isinstance(own, nn.Linear) or is_experts(own)):
-            hooks.enter_context(module.register_forward_pre_hook(_in_eight_bits))
+        for module in (own for own in model.modules() if block and (isinstance(own, nn.Linear) or is_experts(own))):
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(_in_eight_bits, block)))
         limit = _LEAST_LIMIT + _NOISE_TIMES * _gap(_logits(model, tokens), ours)
     if not (gap := _gap(torch.from_numpy(theirs).float().view(len(tokens), -1)[:-1], ours)) <= limit:
         raise RunError(f"The logits in {runtime} are {gap:.1%} off headshear's, and rounding explains {limit:.1%}.")

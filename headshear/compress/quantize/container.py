@@ -55,8 +55,8 @@ class Container:
         raise InputError(f"{name} is the name of a GGUF file. For {self.name}, write a size such as 92MB.", "size")
 
     def with_extras(self, model: Model, rounded: Mapping[str, QuantizedMatrix]) -> dict[str, Tensor]:
-        """The parameters that those stand for, once they are rounded."""
-        return {}
+        """The parameters that those stand for, once they are rounded. By default they bear their names."""
+        return {name: matrix.values().to(model.dtype) for name, matrix in rounded.items()}
 
     def key(self) -> dict[str, Any]:
         """What else than its types decides how a matrix is rounded."""

@@ -48,7 +48,8 @@ def _check_logits(file: GgufFile, model: Model, tokenizer: Tokenizer) -> float:
     tokens, first = found["tokens"].tolist(), framing(file)[0]
     if tokens != [first] * (first is not None) + encode(tokenizer, SHORT_TEXT):
         raise RunError("llama.cpp starts or ends a text with other tokens than the model's tokenizer.")
-    return require_same_logits(model, tokens, found["logits"], "llama.cpp")
+    block = max(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[own.type_name]][0] for own in file.entries.values())
+    return require_same_logits(model, tokens, found["logits"], "llama.cpp", block if block > 1 else None)
 
 
 def _check_stop(file: GgufFile, tokenizer: Tokenizer, prompt: str) -> None:
