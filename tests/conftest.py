@@ -16,6 +16,8 @@ settings.register_profile("quick", max_examples=25, derandomize=True, deadline=N
 settings.load_profile("quick")
 # The models are so small that threads only get in each other's way.
 torch.set_num_threads(1)
+# On a CPU, MLX would call a C++ compiler for each activation function.
+os.environ["MLX_DISABLE_COMPILE"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +27,7 @@ def _session_cache(tmp_path_factory):
         patch.setenv("HEADSHEAR_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.delenv("LLAMA_CPP_DIR", raising=False)
         yield
 
 
@@ -54,6 +57,15 @@ def data():
     folder = os.environ.get("HEADSHEAR_TEST_DATA")
     if not folder or not Path(folder).is_dir():
         pytest.skip("HEADSHEAR_TEST_DATA does not name the folder of evaluation data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    """llama.cpp's source, for its converter."""
+    folder = os.environ.get("HEADSHEAR_TEST_CONVERTER")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("HEADSHEAR_TEST_CONVERTER does not name a checkout of llama.cpp")
     return Path(folder)
 
 

@@ -22,11 +22,12 @@ stock_class_of = conversion.get_model_class
 def class_of(*arguments, **options):
     kind = stock_class_of(*arguments, **options)
     if hasattr(kind, "_set_vocab_gpt2"):
-        kind.set_vocab, kind.get_vocab_base_pre = kind._set_vocab_gpt2, lambda *_: "gpt-2"
+        kind.set_vocab = kind._set_vocab_gpt2
     return kind
 
 
 conversion.get_model_class = class_of
+conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 for line in sys.stdin:
     with tempfile.TemporaryFile("w+") as said:
         if os.fork() == 0:

@@ -18,6 +18,8 @@ from headshear.models.changes.plans import Plan
 from support import tiny_model, tiny_tokenizer
 
 PROMPT = "The function returns a new list, and the class of each object in it is the type of the first argument."
+# Flags that make a run on a tiny model quick.
+QUICK = ("--calibration", "pydoc", "--mix-share", 0, "--samples", 4, "--seq-len", 32, "--tasks", "perplexity")
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 96}
 # What llama.cpp would get wrong of the usual tiny models.
 _TRAITS = {
@@ -70,14 +72,17 @@ def save_gguf_model(folder, family="llama", **overrides):
 def write_gguf(folder, model, tokenizer=None, rounded=None, template=None):
     """The path of the one file that is written."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    Gguf(template=template).write(hs.QuantizedModel(model, rounded or {}), tokenizer or tiny_tokenizer(), Path(folder))
-    (path,) = Path(folder).iterdir()
-    return path
+    quantized = hs.QuantizedModel(model, rounded or {})
+    return Gguf(template=template).write(quantized, tokenizer or tiny_tokenizer(), Path(folder))[0]
+
+
+def need_llama(program="llama-results"):
+    if shutil.which(program) is None:
+        pytest.skip(f"llama.cpp's {program} is not on PATH")
 
 
 def run_llama(program, *arguments, text=""):
-    if shutil.which(program) is None:
-        pytest.skip(f"llama.cpp's {program} is not on PATH")
+    need_llama(program)
     result = subprocess.run([program, *map(str, arguments)], input=text.encode(), capture_output=True, timeout=120)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result.stdout.decode()

@@ -118,6 +118,13 @@ _TRAITS |= {
     "qwen3_5": _GROUPED | _LINEAR | {"rope_parameters": _THREE_AXES | {"partial_rotary_factor": 0.75}},
 }
 TYPES = tuple(_TRAITS)
+# These are tried only where a runtime has its own code for them.
+_TRAITS |= {"gemma4_text": _TRAITS["gemma4"], "qwen3_5_text": _TRAITS["qwen3_5"]}
+_TRAITS["granitemoe"] = _GROUPED | _SCALED | _LOCAL_EXPERTS
+_TRAITS["deepseek_v3"] = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}
+_TRAITS["deepseek_v3"] |= {"topk_group": 1, "first_k_dense_replace": 1, "kv_lora_rank": 32, "q_lora_rank": 32}
+_TRAITS["deepseek_v3"] |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4}
+_TRAITS |= {"qwen3_5_moe_text": _TRAITS["qwen3_5"] | _SHARED_EXPERT}
 
 # What surrounds the text model of a wrapper. Its image tokens are none that `tokens` draws.
 IMAGE_TOKEN = VOCABULARY - 1

@@ -25,7 +25,7 @@ import headshear as hs
 from headshear.formats.gguf.converter import find_script
 from headshear.runtime.families import default_attention, stock_class, stock_config
 
-from benchmarks.judges.tiny_configs import tiny_values
+from benchmarks.judges.tiny_configs import AS_PUBLISHED, tiny_values
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from converting import quick_converter
@@ -80,6 +80,9 @@ def surveyed(name, script, folder):
         random_model(name).save_pretrained(folder / "model")
     except Exception as error:
         return f"untried: no tiny model was made ({' '.join(str(error).split())[:200]})"
+    values = json.loads((config := folder / "model/config.json").read_text())
+    dropped = {key for key, value in AS_PUBLISHED.get(name, {}).items() if value is None}
+    config.write_text(json.dumps({k: v for k, v in (values | AS_PUBLISHED.get(name, {})).items() if k not in dropped}))
     tiny_tokenizer().save_pretrained(folder / "model")
     try:
         rounded = gap_in_llama_cpp({"types": "Q8_0"}, script, folder)

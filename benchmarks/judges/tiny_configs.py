@@ -29,23 +29,45 @@ _MIXED = ["sliding_attention", "full_attention"] * 2
 _LATENT = {"num_key_value_heads": 4, "head_dim": None}
 _GEMMA4 = {"layer_types": _MIXED, "global_head_dim": 64, "num_kv_shared_layers": 2}
 _MAMBA = {"layer_types": ["mamba", "attention"] * 2}
+_SIGMOID = {"scoring_func": "sigmoid"}
+_UNGROUPED = {"num_key_value_heads": 4}
+_CONVOLVING = {"layer_types": ["conv", "full_attention"] * 2}
+# What every published config has and a default one lacks, and sizes that llama.cpp takes for granted.
 SPECIAL = {
-    "bamba": {"attn_layer_indices": [1, 3]},
-    "deepseek_v3": {"scoring_func": "sigmoid"},
-    "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6},
+    **dict.fromkeys(("deepseek_v3", "exaone_moe", "sarvam_mla", "solar_open"), _SIGMOID),
+    **dict.fromkeys(("olmoe", "phi"), _UNGROUPED),
+    **dict.fromkeys(("mamba", "falcon_mamba"), {"intermediate_size": None}),
+    "bamba": {"attn_layer_indices": [1, 3], "attn_rotary_emb": 16},
+    "cohere2": {"rotary_pct": 1.0},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "dots1": _SIGMOID | _UNGROUPED,
+    "ernie4_5_moe": {"moe_num_shared_experts": 1, "intermediate_size": 128},
+    "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
+    "falcon": {"num_kv_heads": 1},
+    "falcon_h1": {"mamba_d_ssm": 256},
     "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": {"layer_types": _MIXED, "global_head_dim": 64},
+    "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1},
+    "gpt_bigcode": {"n_inner": 512},
+    "gpt_neox": {"rotary_pct": 0.25},
     "granitemoehybrid": _MAMBA,
+    "hunyuan_v1_moe": {"moe_intermediate_size": [96] * 4, "moe_topk": [2] * 4, "num_shared_expert": [1] * 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "mamba": {"intermediate_size": None},
-    "falcon_mamba": {"intermediate_size": None},
+    "lfm2": _CONVOLVING | {"block_auto_adjust_ff_dim": False},
+    "lfm2_moe": _CONVOLVING,
     "mamba2": {"num_heads": 4, "head_dim": 64},
+    "mellum": {"layer_types": _MIXED},
+    "minimax_m2": _SIGMOID | {"rotary_dim": 32},
     "nemotron_h": {"hybrid_override_pattern": "M*M-"},
-    "olmoe": {"num_key_value_heads": 4},
     "qwen3_moe": {"norm_topk_prob": True},
+    "zaya": {"num_experts_per_tok": 1},
+}
+# transformers saves these under newer names than the published configs have, which the converter does not know.
+AS_PUBLISHED = {
+    "granitemoehybrid": _MAMBA,
+    "nemotron_h": {"hybrid_override_pattern": "M*M-", "layers_block_type": None},
 }
 
 
@@ -61,8 +83,10 @@ def _shrunk(config, name):
     values |= (
         {"head_dim": 32} if name.startswith(("glm4_moe", "hunyuan", "ministral")) and "kv_lora_rank" not in own else {}
     )
+    # The Gemmas' converter cuts the embedding to the tokenizer, and Qwen's tokenizer adds tokens.
+    values |= {"vocab_size": 400, "vocab_size_per_layer_input": 400} if name.startswith("gemma") else {}
     values |= SPECIAL.get(config.model_type, {})
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if value is not None or key == "sliding_window"}
 
 
 def tiny_values(name):

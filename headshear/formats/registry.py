@@ -9,10 +9,11 @@ from headshear.checkpoints.sources import open_checkpoint
 from headshear.formats.base import Format, NeedsOriginal
 from headshear.formats.compressed_tensors.format import CompressedTensors
 from headshear.formats.gguf.format import Gguf
+from headshear.formats.mlx.format import Mlx
 from headshear.system import InputError, PathLike, expanded
 from headshear.system.plugins import Registry
 
-FORMATS: Registry[Format] = Registry("headshear.formats", Format, "format", Gguf, CompressedTensors)
+FORMATS: Registry[Format] = Registry("headshear.formats", Format, "format", Gguf, CompressedTensors, Mlx)
 DEFAULT_FORMAT = "gguf"
 
 
@@ -28,7 +29,8 @@ def find_files(
     except InputError as error:
         refusal = error
     named = refusal.origin if isinstance(refusal, AlreadyQuantized) else Origin(expanded(name), revision)
-    for kind in FORMATS.values():
+    # Any file that no other format knows is taken for a GGUF.
+    for kind in sorted(FORMATS.values(), key=lambda kind: kind is Gguf):
         if (origin := kind.find(named)) is not None:
             try:
                 return kind.read_config(origin, ignored), origin, kind

@@ -16,7 +16,6 @@ UNSUPPORTED = {
     "DeepSeek-V2-Lite": "It takes these edits: mlp_width",
     "DeepSeek-V3": "no layer has attention with linear Q, K, V",
     "Qwen2.5-7B-Instruct-AWQ": "quantised (awq",
-    "Qwen3-8B-FP8": "quantised (fp8",
     "gpt-oss-20b": "quantised",
 }
 
@@ -82,7 +81,7 @@ def test_dry_run_on_real_configs(data):
         ("config.json", {"model_type": "bert"}, "changes what is predicted before it"),
         ("config.json", {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "has no model_type 'own'"),
         ("config.json", {"model_type": "llama", "architectures": ["LlamaModel"]}, "it is a LlamaModel"),
-        ("adapter_config.json", {}, "bare peft adapter"),
+        ("adapter_config.json", {}, "names no base model"),
     ],
 )
 def test_unsupported_models_are_refused_from_the_config_alone(name, content, reason, tmp_path):

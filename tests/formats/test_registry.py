@@ -71,12 +71,13 @@ class Toy(hs.Format):
         return [folder / "weights.toy"]
 
     @classmethod
-    def card_text(cls, folder, files, is_stock):
-        return f"Run `play {folder}/{files[0]}`."
+    def card_text(cls, place, size, is_stock):
+        return f"Run `play {place.path(size['file'])}`."
 
     @classmethod
     def find(cls, origin):
-        return origin if (origin.folder / "toy.json").is_file() else None
+        folder = origin.folder.parent if origin.folder.suffix == ".toy" else origin.folder
+        return type(origin)(str(folder)) if (folder / "toy.json").is_file() else None
 
     @classmethod
     def weight_files(cls, origin):
@@ -104,7 +105,7 @@ class Toy(hs.Format):
 
     @classmethod
     def tensor_types(cls, origin):
-        return {name: "F32" if torch.is_tensor(one) else one.kind.name for name, one in cls._matrices(origin).items()}
+        return {name: one.kind.name for name, one in cls._matrices(origin).items() if not torch.is_tensor(one)}
 
 
 @pytest.fixture

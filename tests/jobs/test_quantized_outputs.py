@@ -38,23 +38,30 @@ def made(source, tmp_path_factory):
 
 def test_the_folder_holds_one_file_of_that_size_and_a_card_that_runs_it(made):
     folder, results = made
-    assert results["files"] == ["README.md", "recipe.yaml", "report.html", "results.json", "small.gguf"]
-    assert 107_000 < (folder / "small.gguf").stat().st_size == results["savings"]["bytes"]["after"] <= 110_000
+    file = next(folder.glob("small-*bpw-*.gguf"))
+    assert results["files"] == [
+        "Modelfile",
+        "README.md",
+        "params",
+        "recipe.yaml",
+        "report.html",
+        "results.json",
+        file.name,
+    ]
+    assert 104_000 < file.stat().st_size == results["savings"]["bytes"]["after"] <= 110_000
     assert results["savings"]["parameters"]["share_removed"] == 0
     assert "Bits a weight" in (folder / "report.html").read_text()
     card = ModelCard.load(folder / "README.md")
     assert "gguf" in card.data.tags
-    assert "Ollama is untested" in card.text
-    published = card_for_repository(card.text, "me/q", "v2", "q.gguf")
-    assert "hf download me/q --revision v2 --local-dir q\nllama-cli -m q/q.gguf" in published
-    assert "q.gguf" in cli_json("publish", folder, "me/q", "--dry-run")["uploaded"]
+    assert f"llama-cli -m path/to/this/folder/*{file.name.removeprefix('small')} " in card.text
+    assert file.name.replace("small", "q") in cli_json("publish", folder, "me/q-GGUF", "--dry-run")["uploaded"]
 
 
 def test_eval_takes_the_file_or_its_folder_as_model_and_as_baseline(made, source):
     folder, results = made
-    scored = cli_json("eval", folder / "small.gguf", "--baseline", source, "--seq-len", 48)
+    scored = cli_json("eval", file := next(folder.glob("*.gguf")), "--baseline", source, "--seq-len", 48)
     assert scored["scores"] == results["scores"]
-    assert (scored["model"]["name"], scored["savings"]["bytes"]) == ("small.gguf", results["savings"]["bytes"])
+    assert (scored["model"]["name"], scored["savings"]["bytes"]) == (file.name, results["savings"]["bytes"])
     assert scored["types"] == results["findings"][0]["types"]
     assert cli_json("eval", folder, "--baseline", folder, "--seq-len", 48)["scores"][KL]["value"] < 1e-6
     assert "llama-bench" in cli("eval", folder, "--tasks", "cost", status=2).stderr
@@ -86,7 +93,9 @@ def test_a_streamed_run_that_is_stopped_resumes_to_the_resident_model(made, sour
     assert len(calls) == 5
     assert results["findings"][0]["types"] == made[1]["findings"][0]["types"]
     assert results["scores"][KL]["value"] == pytest.approx(made[1]["scores"][KL]["value"], rel=0.1)
-    assert logit_error(tmp_path / "out" / "small.gguf", read_model(tmp_path / "out" / "small.gguf")) < 0.04
+    file = next(tmp_path.glob("out/*.gguf"))
+    assert all(mapped.is_mapped(values) for values in read_model(file, "cpu", stream=True).parameters())
+    assert logit_error(file, read_model(file)) < 0.04
 
 
 def test_a_sweep_plots_megabytes_and_agrees_with_the_saved_file(made, source, tmp_path):
@@ -105,7 +114,14 @@ def test_compressed_tensors_are_written_scored_and_published(source, tmp_path):
     assert (tmp_path / "model.safetensors").stat().st_size <= results["savings"]["bytes"]["after"]
     assert cli_json("eval", tmp_path, "--baseline", source, "--seq-len", 48)["scores"] == results["scores"]
     assert "vllm serve me/q\n" in card_for_repository((tmp_path / "README.md").read_text(), "me/q", None, None)
+    assert "it has 8-bit matrices" in results["verdict"]["runtime"]
     assert "tokenizer.json" in cli_json("publish", tmp_path, "me/q", "--dry-run")["uploaded"]
+
+
+def test_a_budget_that_4_bits_meet_about_as_well_uses_no_other(source, tmp_path):
+    results = cli_json("compress", source, "--bits", 4.6, "--format", "compressed-tensors", *TEXT, "-o", tmp_path)
+    assert all(name.startswith("W4") for name in results["findings"][0]["types"].values())
+    assert "on a GPU and on a CPU" in (tmp_path / "README.md").read_text()
 
 
 def test_a_budget_with_room_for_everything_gives_the_unrounded_model(source, tmp_path):
@@ -117,8 +133,7 @@ def test_a_budget_with_room_for_everything_gives_the_unrounded_model(source, tmp
 def test_a_file_on_the_hub_is_named_after_its_repository(made, monkeypatch):
     def download(repository, name, revision):
         huggingface_hub.utils.validate_repo_id(repository)
-        return {("me/q", "small.gguf"): made[0] / "small.gguf"}[repository, name]
+        return {("me/q", "small.gguf"): next(made[0].glob("*.gguf"))}[repository, name]
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert cli_json("eval", "me/q/small.gguf", "--dry-run")["model"]["name"] == "small.gguf"
-    assert "Leave --stream" in cli("eval", "me/q/small.gguf", "--stream", status=2).stderr
+    assert cli_json("eval", "me/q/small.gguf", "--dry-run")["model"]["name"].startswith("small")

@@ -20,8 +20,10 @@ from headshear.system.disk_cache.folder import scratch_folder
 
 PROGRAMS = ("llama-tokenize", "llama-results", "llama-completion")
 _QUESTION = [{"role": "user", "content": "What's 12 + 30?\nAnswer briefly."}]
+# Some templates bring a long system prompt.
+_CONTEXT = 2048
 # On the CPU, and with nothing that a build chooses for itself.
-_PLAINLY = ("-c", 256, "-ngl", 0, "-fit", "off", "--no-escape")
+_PLAINLY = ("-c", _CONTEXT, "-ngl", 0, "-fit", "off", "--no-escape")
 
 
 def _spellings(tokenizer: Tokenizer, text: str) -> list[list[int]]:
@@ -56,9 +58,13 @@ def _check_stop(file: GgufFile, tokenizer: Tokenizer, prompt: str) -> None:
     """The answer is made to choose its last token at once, so that this holds however well the model writes."""
     if (stop := min(turn_ends(tokenizer), default=tokenizer.eos_token_id)) is None:
         return
-    options = "-p", prompt, "-n", 3, "--temp", 0, "--logit-bias", f"{stop}+10000", "-no-cnv", "--no-warmup"
-    said = programs.run("llama-completion", "-m", file.path, *options, *_PLAINLY, *programs.threads())
-    if "[end of text]" not in said.stdout + said.stderr:
+    options = "-p", prompt, "-n", 4, "--temp", 0, "--logit-bias", f"{stop}+10000", "-no-cnv", "--no-warmup"
+    # What it prints last is sometimes lost as it exits. The session's file lists the tokens that it went on from.
+    with scratch_folder() as folder:
+        saving = "--prompt-cache", folder / "session", "--prompt-cache-all"
+        programs.run("llama-completion", "-m", file.path, *options, *saving, *_PLAINLY, *programs.threads())
+        words = np.fromfile(folder / "session", np.int32, 3 + _CONTEXT)
+    if words[3:][: words[2]][-2:].tolist() == [stop, stop]:
         raise RunError(f"llama.cpp does not stop at {tokenizer.convert_ids_to_tokens(stop)}, which ends an answer.")
 
 

@@ -97,7 +97,7 @@ def device_memory(
     vocabulary = next(entry.shape[0] for entry in entries if entry.name == EMBEDDING)
     # Each kind of cache has a mask, which some builds make in float32 before they halve it.
     masked, inner = sum({*cells}), max(_layer_values(own, number) for own in blocks.values())
-    widest = max(vocabulary, inner + masked)
+    widest = max(vocabulary, inner, masked)
     return {
         "weights": _weights(entries),
         "KV cache": int(cached * _CACHE_BYTES[cache_bits]),

@@ -157,7 +157,9 @@ def test_only_known_keys_of_a_template_are_copied(pair, tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_template_that_our_reader_cannot_split_by_gives_a_scored_folder(stream, pair, tmp_path):
+def test_a_template_that_our_reader_cannot_split_by_gives_a_scored_folder(stream, pair, tmp_path, monkeypatch):
+    # llama.cpp would not know that name either.
+    monkeypatch.setenv("PATH", "")
     flags = {"types": "Q8_0", "samples": 8, "seq_len": 64, "calibration": "pydoc", "mix_share": 0, "stream": stream}
     with pytest.warns(hs.HeadshearWarning) as caught:
         result = hs.compress_model(

@@ -33,7 +33,7 @@ def rewritten(source, path, changes, without=()):
 def test_llama_cpps_own_quantisation_is_read(whole, tmp_path):
     path = tmp_path / "theirs.gguf"
     run_llama("llama-quantize", "--output-tensor-type", "bf16", whole, path, "Q4_1", 1)
-    assert set(tensor_types(path).values()) == {"Q4_1", "BF16", "F32"}
+    assert set(tensor_types(path).values()) == {"Q4_1", "BF16"}
     model = read_model(path, "cpu")
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     assert logit_error(path, model) < 0.04 < logit_error(path, gguf_model())
@@ -51,7 +51,7 @@ def test_what_a_file_leaves_out_has_llama_cpps_default(whole, tmp_path):
     [
         ({"general.architecture": "mamba"}, (), "architecture is 'mamba'"),
         ({"llama.expert_count": 8}, (), "no blk.0.ffn_down_exps"),
-        ({"split.count": 3}, (), "llama-gguf-split --merge"),
+        ({"split.count": 3}, (), "is one of 3 parts"),
         ({"llama.block_count": 4_000_000_000}, (), "4000000000 layers"),
         ({"llama.block_count": 1}, (), "no place for its blk.1"),
         ({"llama.embedding_length": None}, (), "embedding_length is None"),
@@ -93,7 +93,7 @@ def test_a_damaged_file_is_refused(whole, tmp_path):
 def test_a_changed_header_is_read_or_refused_cleanly(whole, changes):
     data, path = bytearray(whole.read_bytes()), whole.with_name("changed")
     for place, byte in changes:
-        data[int(place**3 * min(read_file(whole).starts.values()))] = byte
+        data[int(place**3 * (len(data) - sum(own.bytes for own in read_file(whole).entries.values())))] = byte
     path.write_bytes(data)
     for read in (read_config, read_tokenizer):
         with contextlib.suppress(InputError):

@@ -29,6 +29,11 @@ WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
     r"\s+(?!\S)|\s+"
 )
+CASED = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 GPT2 = pre.ByteLevel(add_prefix_space=False)
 BYTES = pre.ByteLevel(add_prefix_space=False, use_regex=False)
 BYTE_LEVEL = {
@@ -37,6 +42,7 @@ BYTE_LEVEL = {
     "smollm": (None, pre.Sequence([pre.Digits(individual_digits=True), GPT2]), False),
     "llama-bpe": (None, pre.Sequence([pre.Split(Regex(WORDS), "isolated"), BYTES]), True),
     "dbrx": (None, pre.Sequence([pre.Split(Regex(WORDS), "removed", invert=True), BYTES]), False),
+    "tekken": (None, pre.Sequence([pre.Split(Regex(CASED), "isolated"), BYTES]), True),
     "qwen2": (
         normalizers.NFC(),
         pre.Sequence([pre.Split(Regex(WORDS.replace("{1,3}", "")), "isolated"), BYTES]),
@@ -177,7 +183,7 @@ def with_stripping_token():
     ],
 )
 def test_no_pipeline_is_guessed(make, message, model):
-    with pytest.raises(InputError, match=f"{message}.*--template"):
+    with pytest.raises(InputError, match=f"{message}.*--converter"):
         Gguf().check(model, make())
 
 

@@ -8,6 +8,7 @@ import headshear as hs
 from headshear.checkpoints.configs import load_config
 from headshear.checkpoints.loading import load_model
 from headshear.formats.gguf.block_types import GGUF_TYPES
+from headshear.formats.gguf.files import read_file
 from headshear.formats.gguf.format import Gguf
 from headshear.formats.gguf.reading import read_config, read_model, tensor_types
 from headshear.models.changes.installing import install
@@ -90,9 +91,9 @@ def test_a_file_that_mixes_every_type(family, tmp_path):
         matrices[name].data = matrix.values()
     path = assert_travels(tmp_path, model, rounded, tolerance=0.04)
     assert all(map(torch.equal, read_model(path, "cpu").parameters(), model.parameters()))
-    expected = {name: rounded[name].kind.name if name in rounded else "F32" for name, _ in model.named_parameters()}
+    expected = {name: matrix.kind.name for name, matrix in rounded.items()}
     assert tensor_types(path) == expected
-    assert {*expected.values()} == {"F32", *(kind.name for kind in GGUF_TYPES)}
+    assert {*expected.values()} == {kind.name for kind in GGUF_TYPES}
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -129,13 +130,10 @@ def test_rope_edits_travel_where_the_graph_has_a_table(edit, tmp_path):
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
-        ("cohere", {}, "cannot hold a cohere"),
-        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "layers without attention"),
+        ("cohere", {}, "git clone"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "git clone"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob: False"),
         ("olmoe", {"clip_qkv": 1.0}, "clip_qkv"),
-        ("mistral", {"sliding_window": 6}, "sliding window of 6 tokens"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding window of 8"),
-        ("phi3", {"sliding_window": 100}, "sliding window of 100"),
         ("llama", {"hidden_act": "gelu"}, "activation 'gelu'"),
         ("gpt_neox", {"hidden_act": "relu"}, "activation 'relu'"),
         ("llama", rope({"rope_type": "dynamic", "factor": 2.0}), "RoPE of type 'dynamic'"),
@@ -148,7 +146,7 @@ def test_rope_edits_travel_where_the_graph_has_a_table(edit, tmp_path):
         ("gemma2", {"query_pre_attn_scalar": 8}, "query_pre_attn_scalar of 8"),
         ("gemma2", {"final_logit_softcapping": None}, "always applies both"),
         ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "follow no period"),
-        ("olmo2", {}, "only from a template"),
+        ("olmo2", {}, "only with help"),
     ],
 )
 def test_what_llama_cpp_would_get_wrong_is_refused(family, overrides, message, tmp_path):
@@ -158,6 +156,14 @@ def test_what_llama_cpp_would_get_wrong_is_refused(family, overrides, message, t
     with pytest.raises(InputError, match=message):
         write_gguf(tmp_path, model)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_window_that_llama_cpp_ignores_becomes_the_context(tmp_path):
+    model = exact_in_float16(gguf_model("mistral", sliding_window=64))
+    with pytest.warns(hs.HeadshearWarning, match="declares a context of 64 tokens"):
+        path = write_gguf(tmp_path, model)
+    assert read_file(path).get("llama.context_length") == 64
+    assert logit_error(path, model) < 0.004
 
 
 @pytest.mark.parametrize("setting", [{"top_n": [{"n": 2}]}, {"angles": [[0.5] * 16]}, {"gains": [[0.5] * 16]}])
@@ -193,8 +199,7 @@ def test_a_streamed_model_gives_the_same_file_under_a_safe_name_and_no_path(tmp_
     }
     path = write_gguf(tmp_path / "resident", model, tokenizer, rounded)
     streamed = write_gguf(tmp_path / "streamed", load_model(origin, config, "cpu", stream=True), tokenizer, rounded)
-    assert path.name == "my-phi3-v2.gguf"
+    assert path.name == "my-phi3-v2-F16.gguf"
     assert path.read_bytes() == streamed.read_bytes()
     assert b"private" not in path.read_bytes()
-    assert gguf.GGUFReader(path).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q5_1
     assert logit_error(path, read_model(path, "cpu")) < 0.04

@@ -1,0 +1,1 @@
+"""Quantised folders for mlx-lm."""
