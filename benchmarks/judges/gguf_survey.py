@@ -38,7 +38,7 @@ LIMIT = 0.02
 
 def known_types(script):
     named = set(re.findall(r'"(\w+)": *"', (script.parent / "conversion/__init__.py").read_text()))
-    return [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if stock_class(name).__name__ in named]
+    return [name for name in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3") if stock_class(name).__name__ in named]
 
 
 def random_model(name):

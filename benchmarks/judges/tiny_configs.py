@@ -35,23 +35,24 @@ _CONVOLVING = {"layer_types": ["conv", "full_attention"] * 2}
 # What every published config has and a default one lacks, and sizes that llama.cpp takes for granted.
 SPECIAL = {
     **dict.fromkeys(("deepseek_v3", "exaone_moe", "sarvam_mla", "solar_open"), _SIGMOID),
-    **dict.fromkeys(("olmoe", "phi"), _UNGROUPED),
-    **dict.fromkeys(("mamba", "falcon_mamba"), {"intermediate_size": None}),
+    "olmoe": _UNGROUPED,
+    "phi": _UNGROUPED | {"intermediate_size": 512},
+    **{name: {"intermediate_size": None} for name in ("mamba", "falcon_mamba")},
     "bamba": {"attn_layer_indices": [1, 3], "attn_rotary_emb": 16},
     "cohere2": {"rotary_pct": 1.0},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
     "dots1": _SIGMOID | _UNGROUPED,
     "ernie4_5_moe": {"moe_num_shared_experts": 1, "intermediate_size": 128},
     "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
-    "falcon": {"num_kv_heads": 1},
-    "falcon_h1": {"mamba_d_ssm": 256},
+    "falcon": {"num_kv_heads": 1, "ffn_hidden_size": 512},
+    "falcon_h1": {"mamba_d_ssm": 256, "head_dim": 32},
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": {"layer_types": _MIXED, "global_head_dim": 64},
     "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1},
     "gpt_bigcode": {"n_inner": 512},
-    "gpt_neox": {"rotary_pct": 0.25},
+    "gpt_neox": {"intermediate_size": 512},
     "granitemoehybrid": _MAMBA,
     "hunyuan_v1_moe": {"moe_intermediate_size": [96] * 4, "moe_topk": [2] * 4, "num_shared_expert": [1] * 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -66,8 +67,9 @@ SPECIAL = {
 }
 # transformers saves these under newer names than the published configs have, which the converter does not know.
 AS_PUBLISHED = {
+    "gpt_neox": {"rotary_pct": 0.25},
     "granitemoehybrid": _MAMBA,
-    "nemotron_h": {"hybrid_override_pattern": "M*M-", "layers_block_type": None},
+    "nemotron_h": {"hybrid_override_pattern": "M*M-", "layers_block_type": None, "num_hidden_layers": 4},
 }
 
 

@@ -125,13 +125,15 @@ class Calibrator:
             self._tokens[length] = sequences
         return self._tokens[length]
 
-    def long_sequences(self, model: Model, count: int, length: int) -> Sequences:
-        """Token sequences [count, length] of the chosen text, for an edit that needs a few long ones."""
-        other = Calibrator(self.options.model_copy(update={"samples": count}), self.tokenizer, self.compute)
+    def long_sequences(self, model: Model, count: int, length: int, text: str | None = None) -> Sequences:
+        """[count, length] tokens of that text or else the chosen one, for an edit that needs a few long ones."""
+        options = Calibration(text=text, samples=count) if text else self.options.model_copy(update={"samples": count})
+        other = Calibrator(options, self.tokenizer, self.compute)
         # Under a key of their own, and kept only for `read_so_far`.
         sequences = self._tokens[-length] = other.windows(model, length)
-        self.resolved = (other.resolved or self.options).model_copy(update={"samples": self.options.samples})
-        self.read = other.read or self.read
+        if not text:
+            self.resolved = (other.resolved or self.options).model_copy(update={"samples": self.options.samples})
+            self.read = other.read or self.read
         return Sequences(sequences, self.compute)
 
     def unseen(self, model: Model) -> list[Tensor]:

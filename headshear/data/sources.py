@@ -19,7 +19,8 @@ SELF = "self"
 MIX = "mix"
 # The texts that a model samples itself.
 SAMPLED = (SELF, MIX)
-PYDOC = "pydoc"
+# The second is the part of the first that no task reaches by default.
+PYDOC, PYDOC_END = "pydoc", "pydoc-end"
 # A Hub data set may be endless, so only its start is read.
 HUB_CHARACTERS = 32 * 2**20
 LONGBENCH_V2 = ("THUDM/LongBench-v2", "data.json")
@@ -32,7 +33,7 @@ _HUB_TEXTS: dict[str, dict[Purpose, dict[str, Any]]] = {
         "evaluation": {"path": "allenai/c4", "data_files": "en/c4-validation.00000-of-00008.json.gz", "split": "train"},
     },
 }
-NAMES = (*SAMPLED, PYDOC, *_HUB_TEXTS, "longbench-v2")
+NAMES = (*SAMPLED, PYDOC, PYDOC_END, *_HUB_TEXTS, "longbench-v2")
 Reader = Callable[[Any, Tally], Iterator[str]]
 
 
@@ -63,11 +64,12 @@ def _row_pieces(rows: Rows, column: str | None, tokenizer: Any, tally: Tally, ke
             separator = SEPARATOR
 
 
-def _pydoc(_: Any, tally: Tally) -> Iterator[str]:
+def _pydoc(_: Any, tally: Tally, skipped: float = 0) -> Iterator[str]:
     from pydoc_data.topics import topics
 
     # Many topics repeat paragraphs of others, and a model would copy those.
     text = SEPARATOR.join(dict.fromkeys(part for name in sorted(topics) for part in topics[name].split(SEPARATOR)))
+    text = text[text.index(SEPARATOR, int(skipped * len(text))) :].lstrip() if skipped else text
     tally.add(text, "plain text")
     yield text
 
@@ -170,6 +172,8 @@ def find_source(text: str, purpose: Purpose, column: str | None = None) -> Sourc
         return Source(name, lambda tokenizer, tally: _row_pieces(numbered(rows, name), column, tokenizer, tally))
     if text == PYDOC:
         return Source(PYDOC, _pydoc)
+    if text == PYDOC_END:
+        return Source(PYDOC_END, lambda tokenizer, tally: _pydoc(tokenizer, tally, 0.4))
     if text in SAMPLED:
         raise InputError(
             f"{text!r} is for calibration only. Evaluate on human-written text, such as {PYDOC!r}.", "text"

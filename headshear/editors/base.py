@@ -39,6 +39,10 @@ class Edit(Stage):
     def plan(self, model: Model, calibrator: Calibrator) -> Plan:
         """Work out the changes, and leave the model as it was. `calibrator.windows(model)` gives tokens to measure."""
 
+    def for_default_text(self, model: Model) -> Self:
+        """Itself, in a recipe that names no calibration text."""
+        return self
+
     def for_runtime(self, runtime: str | None) -> Self:
         """Itself, in a recipe whose output that program is to run."""
         return self

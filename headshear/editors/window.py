@@ -11,7 +11,7 @@ from headshear.calibration.options import Calibration
 from headshear.compress.kv_windows.by_head import HeadChoices
 from headshear.compress.kv_windows.by_layer import LayerChoices
 from headshear.data.planting import LONG_CONTEXT, SHORTEST_WINDOW
-from headshear.data.sources import SAMPLED
+from headshear.data.sources import PYDOC_END, SAMPLED
 from headshear.data.windows import MAX_SEQ_LEN, require_bounded, require_within_reach
 from headshear.editors.base import Edit
 from headshear.editors.selection import HeadSelection, Selection, heads_in
@@ -22,6 +22,8 @@ from headshear.models.changes.plans import Plan, Sliding
 from headshear.models.changes.sliding_class import sliding_obstacle
 from headshear.models.costs import CACHE_DTYPE, LLAMA_CPP, kv_cache_bytes
 from headshear.system import Count, InputError, Share, Step, warn
+
+_LONGEST_BUILT_IN = 32768
 
 
 class Window(Edit):
@@ -42,6 +44,8 @@ class Window(Edit):
     sinks: Annotated[int, Field(ge=0, le=1024)] = 4
     cache_bits: Literal[8, 16] = 16
     stock: bool = False
+    # In place of the recipe's calibration text. It is the default where the recipe names none.
+    text: Literal["pydoc-end"] | None = None
     # Whose way of holding a window `remove` counts by. It follows from the recipe's format.
     runtime: Literal["llama.cpp"] | None = None
     samples: Count = 4
@@ -74,6 +78,11 @@ class Window(Edit):
             return kv_cache_bytes(outlined(model, self.outline(model)), CACHE_DTYPE, context)
         return int(kv_cache_bytes(model, CACHE_DTYPE, context) * (1 - self.remove))
 
+    def for_default_text(self, model: Model) -> Self:
+        """A model's own samples are short, so they show nothing of how it reads a long document."""
+        fits = (self.remove or self.stock) and self.cache_context(dimensions(model).context) <= _LONGEST_BUILT_IN
+        return self.model_copy(update={"text": PYDOC_END}) if fits else self
+
     def for_runtime(self, runtime: str | None) -> Self:
         return self.model_copy(update={"runtime": runtime}) if runtime == LLAMA_CPP and self.stock else self
 
@@ -84,7 +93,7 @@ class Window(Edit):
         if not (self.remove or self.stock):
             return Needs()
         length = self.cache_context(load.size.context)
-        memory, work = sampling_needs(load, self.samples * (calibration.text in SAMPLED), length)
+        memory, work = sampling_needs(load, self.samples * (calibration.text in SAMPLED and not self.text), length)
         states = 4 * load.size.hidden * length * self.samples
         passing = 3 * max(load.saved(length, length), load.logits(length))
         memory["choosing windows"] = load.one_layer() + states * (1 if load.is_large else 4) + passing
@@ -143,7 +152,7 @@ class Window(Edit):
             return choices.by_hand(self.size)
         if not (self.remove or self.size):
             return Plan()
-        sequences = calibrator.long_sequences(model, self.samples, choices.context)
+        sequences = calibrator.long_sequences(model, self.samples, choices.context, self.text)
         if (length := sequences.tokens.shape[1]) < choices.context:
             raise InputError(
                 f"the text has {length:,} tokens, and windows are chosen on whole contexts of "

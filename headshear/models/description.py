@@ -108,6 +108,12 @@ def _attention(model: Any, index: int, layout: AttentionLayout) -> Attention:
     return Attention(*shape, layout.rope, window, makes_keys, makes_keys and not lends)
 
 
+def chosen_experts(model: Any) -> int:
+    """The most that one token is sent to in a layer. Some configs give a number for each layer."""
+    counts = (getattr(text_config(model), key, None) for key in ("num_experts_per_tok", "top_k_experts"))
+    return max(found) if isinstance(found := next(filter(None, counts), 2), list) else found
+
+
 def describe_layer(model: Any, index: int) -> LayerDescription:
     layout, module = profile_of(model).description.layers[index], stack_of(model)[index]
     attention = _attention(model, index, layout.attention) if layout.attention else None
@@ -116,8 +122,7 @@ def describe_layer(model: Any, index: int) -> LayerDescription:
     if (experts := next(filter(is_experts, module.modules()), None)) is None:
         return LayerDescription(attention, Mlp("none", 0))
     smallest = min(matrices[0].numel() for matrices in experts.parameters() if matrices.ndim == 3)
-    chosen = getattr(text_config(model), "num_experts_per_tok", None) or 2
-    return LayerDescription(attention, Mlp("experts", smallest // dimensions(model).hidden * chosen))
+    return LayerDescription(attention, Mlp("experts", smallest // dimensions(model).hidden * chosen_experts(model)))
 
 
 def family_name(model: Any) -> str:

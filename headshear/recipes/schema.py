@@ -60,7 +60,9 @@ class Recipe(Options):
         if self.quantize:
             widths += [module.in_features for module in model.modules() if isinstance(module, nn.Linear)]
         calibration = self.calibration.for_job(model, is_chat, only_qk, max(widths, default=0))
-        return self.model_copy(update={"calibration": calibration})
+        is_named = "text" in self.calibration.model_fields_set
+        edits = [edit if is_named else edit.for_default_text(model) for edit in self.edits]
+        return self.model_copy(update={"calibration": calibration, "edits": edits})
 
     @model_validator(mode="after")
     def _scored_as_written(self) -> Self:

@@ -16,6 +16,7 @@ from headshear.compress.kv_windows.effects import loss_changes
 from headshear.compress.kv_windows.queries import sample_queries
 from headshear.compress.kv_windows.sinks import Fold, SinkFit, output_error, tiles_of
 from headshear.data.planting import plant
+from headshear.data.sources import find_source
 from headshear.execution.key_values import held_bytes, next_logits
 from headshear.execution.walker import listening
 from headshear.models.anatomy import Layer, layer_settings, layers_of
@@ -23,7 +24,7 @@ from headshear.models.changes.installing import install, installed
 from headshear.models.changes.plans import Sliding
 from headshear.system.options import Compute, parse
 
-from support import apply, cli, cli_json, logits, python_without_headshear, save_tiny, tiny_model, tokens
+from support import apply, cli, cli_json, logits, prose, python_without_headshear, save_tiny, tiny_model, tokens
 
 SMALL = ("--context", 64, "--calibration", "pydoc", "--samples", 2, "--seq-len", 32)
 
@@ -222,3 +223,18 @@ def test_streamed_equals_resident(tiny, tmp_path, cache):
 def test_a_format_without_windows_refuses_them_before_any_work(tiny, tmp_path):
     refusal = cli("compress", tiny, "--remove-cache", 0.5, "--context", 64, "--bits", 8, "-o", tmp_path / "o", status=2)
     assert "window" in refusal.output
+
+
+def test_windows_are_chosen_on_human_text_that_no_default_task_reads(tiny, tmp_path):
+    flags = {"remove_cache": 0.3, "context": 256, "samples": 1, "no_eval": True}
+    usual = hs.compress_model(tiny, **flags, output=tmp_path / "usual").results
+    assert usual["recipe"]["edits"][0]["text"] == "pydoc-end"
+    assert hs.run(tmp_path / "usual/recipe.yaml", tiny, output=tmp_path / "again").results["plan"] == usual["plan"]
+    assert (
+        "text"
+        not in hs.compress_model(tiny, **flags, calibration="self", output=tmp_path / "own").results["recipe"]["edits"][
+            0
+        ]
+    )
+    end = "".join(find_source("pydoc-end", "calibration").pieces(None))
+    assert prose().index(end) > 5 * 16 * 1024

@@ -7,7 +7,8 @@ from headshear.calibration.sites import EMBEDDINGS, NEURONS
 from headshear.compress.allocation import Option, choose, shortfall_and_error
 from headshear.compress.quantize.matrices import EXTRA, Embeddings, Matrix
 from headshear.compress.quantize.storage import Errors, Group, Storage, Types, weights_in
-from headshear.models import Model, text_config
+from headshear.models import Model
+from headshear.models.description import chosen_experts
 
 # The share by which the error may exceed the least, for faster decoding.
 TOLERANCES = {"quality": 0.03, "speed": 0.3}
@@ -22,8 +23,7 @@ def _weights_read(model: Model, matrix: Matrix) -> float:
     embeddings = Embeddings.of(model) if matrix.site == EMBEDDINGS else None
     if matrix.site == EXTRA or (embeddings and embeddings.output and matrix in embeddings.embedding.matrices):
         return 0
-    chosen = getattr(text_config(model), "num_experts_per_tok", None) or matrix.experts
-    return weights_in([matrix]) * (chosen / matrix.experts if matrix.experts else 1)
+    return weights_in([matrix]) * (chosen_experts(model) / matrix.experts if matrix.experts else 1)
 
 
 def _alike_inputs(menus: Menus) -> Menus:
