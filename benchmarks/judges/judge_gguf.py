@@ -53,11 +53,13 @@ def main() -> None:
     args = parser.parse_args()
     for file in args.files:
         found = {"file": file.name, "megabytes": round(file.stat().st_size / 1e6, 2), "kl": {}, "perplexity_ratio": {}}
+        found["top_token_agreement"] = {}
         for text in args.text:
             logits = base_logits(args.programs, args.original, text, args.windows)
             said = perplexity(args.programs, file, "--kl-divergence-base", logits, "--kl-divergence")
             found["kl"][text.name] = float(re.search(r"Mean\s+KLD:\s+(\S+)", said)[1])
             found["perplexity_ratio"][text.name] = float(re.search(r"Mean PPL\(Q\)/PPL\(base\)\s+:\s+(\S+)", said)[1])
+            found["top_token_agreement"][text.name] = float(re.search(r"Same top p:\s+(\S+)", said)[1]) / 100
         print(json.dumps(found), flush=True)
 
 

@@ -1,9 +1,9 @@
 """Size against KL divergence, for our GGUF files and llama.cpp's own, under the protocol of docs/benchmarks.md.
 
-python -m benchmarks.quality.gguf_quality smollm2|pythia|granite|olmo FOLDER [--figure]
+python -m benchmarks.quality.gguf_quality smollm2|pythia|granite|olmo|experts FOLDER [--figure]
 
-llama.cpp's programs must be on the PATH. Whatever FOLDER already holds is used again, so a run can be resumed.
-For olmo, first put the converter's file there as F16.gguf.
+llama.cpp's programs must be on the PATH, and for olmo and experts LLAMA_CPP_DIR must name its checkout.
+Whatever FOLDER already holds is used again, so a run can be resumed.
 """
 
 import argparse
@@ -13,15 +13,17 @@ import sys
 from pathlib import Path
 
 import headshear as hs
+from headshear.formats.gguf import peers
 from headshear.formats.gguf.format import Gguf
 from headshear.reports.blocks import Chart, Series
 from headshear.reports.figures import to_svg
 
-from benchmarks.harness import CALIBRATION, EVALUATION, MODEL, data, llama, report
+from benchmarks.harness import CALIBRATION, EVALUATION, MODEL, data, report
 
 FIGURE = Path(__file__).parents[2] / "docs/images/size-vs-kl.svg"
 # These take a shorter protocol: no sampled text, 12 sequences for the imatrix, and 4 of C4 for the judge.
 LARGER = {"granite": "ibm-granite/granite-4.0-350m", "olmo": "allenai/OLMo-2-0425-1B-Instruct"}
+LARGER["experts"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS = {"smollm2": MODEL, "pythia": "EleutherAI/pythia-160m"} | LARGER
 # llama-quantize's options, and the most KL (WikiText, C4) allowed at that size: a figure, or a share of llama.cpp's.
 PEERS = {
@@ -33,6 +35,7 @@ PEERS = {
     "pythia": {**{kind: ("", kind, 0.6) for kind in ("Q2_K", "Q3_K_M", "Q4_K_M")}, "Q8_0": ("", "Q8_0", None)},
     "granite": {kind: ("", kind, 0.5) for kind in ("IQ3_M", "IQ2_M")},
     "olmo": {kind: ("", kind, share) for kind, share in {"Q4_K_M": 0.7, "IQ3_M": 0.62, "IQ2_M": 0.62}.items()},
+    "experts": {"IQ3_M": ("", "IQ3_M", 0.7)},
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -50,24 +53,24 @@ def original():
         (scratch := folder / "F16").mkdir(parents=True)
         model, tokenizer = hs.load(name)
         Gguf().write(hs.QuantizedModel(model), tokenizer, scratch)
-        next(scratch.iterdir()).rename(path)
+        next(scratch.glob("*.gguf")).rename(path)
     return path
 
 
 def peer(label, options, kind):
     if not (imatrix := folder / "imatrix.gguf").exists():
-        windows = ("-c", 1024, "-b", 1024, "--chunks", 12 if is_larger else 32, "--no-ppl")
-        llama("llama-imatrix", "-m", original(), "-f", data(CALIBRATION), *windows, "-o", imatrix)
+        peers.write_importance(original(), data(CALIBRATION), 12 if is_larger else 32, 1024, imatrix)
     if not (path := folder / f"{label}.gguf").exists():
-        llama("llama-quantize", "--imatrix", imatrix, *options.split(), original(), path, kind, threads=False)
+        peers.write_standard(original(), imatrix, kind, path, options.split())
     return path
 
 
 def ours(label, size):
     if not (output := folder / f"headshear-{label}").exists() and "compress" in arguments.steps:
-        text = {"text": data(CALIBRATION), "samples": 32, "mix_share": 0.0, "sampled": 0 if is_larger else None}
+        text = {"text": data(CALIBRATION), "mix_share": 0.0, "sampled": 0 if is_larger else None}
+        text["samples"] = 16 if arguments.model == "experts" else 32
         recipe = {"version": 1, "model": name, "calibration": text, "edits": [{"type": "quantize", "size": f"{size}B"}]}
-        hs.run(recipe | ({"template": original()} if arguments.model == "olmo" else {}), output=output, no_eval=True)
+        hs.run(recipe, output=output, no_eval=True)
     return next(output.glob("*.gguf"), None)
 
 
@@ -78,7 +81,7 @@ def judged(path):
         judge += ["--windows", "4", "--text", data(EVALUATION[1])] * is_larger
         verdict.write_bytes(subprocess.run(judge, check=True, stdout=subprocess.PIPE).stdout)
     found = json.loads(verdict.read_text())
-    return {"megabytes": found["megabytes"], "kl": list(found["kl"].values())}
+    return {"megabytes": found["megabytes"]} | {key: [*found[key].values()] for key in ("kl", "top_token_agreement")}
 
 
 def draw(figures):
@@ -101,6 +104,8 @@ for label, (options, kind, limit) in PEERS[arguments.model].items():
         if "headshear" in row:
             limits = limit if isinstance(limit, tuple) else [limit * kl for kl in row["llama.cpp"]["kl"]]
             targets[label] = all(kl <= most for kl, most in zip(row["headshear"]["kl"], limits, strict=True))
+            agreements = (row[side]["top_token_agreement"] for side in ("headshear", "llama.cpp"))
+            targets[label] &= all(mine >= other for mine, other in zip(*agreements, strict=True))
 if arguments.figure:
     draw(figures)
 report(figures, targets)
