@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint reference
 
 demo: .venv/installed
 	$(BIN)/headshear edit HuggingFaceTB/SmolLM2-135M --low-rank 0.5 --rope-band low --rope-gain 0.9 --top-n 64 --renormalize \
@@ -22,6 +22,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/installed
+	$(BIN)/python docs/reference/generate.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

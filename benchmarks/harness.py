@@ -24,7 +24,7 @@ EVALUATION = ("wikitext2/wiki.test.raw", "c4/c4_sample.jsonl")
 def data(name: str = "") -> Path:
     folder = os.environ.get("HEADSHEAR_TEST_DATA")
     if not folder:
-        sys.exit("Set HEADSHEAR_TEST_DATA to the folder of evaluation data; docs/benchmarks.md describes it.")
+        sys.exit("Set HEADSHEAR_TEST_DATA to the folder of evaluation data; benchmarks/README.md describes it.")
     return Path(folder, name)
 
 

@@ -1,4 +1,4 @@
-# For `headshear sweep`: four cases of quality.py on any model, beside the whitened baseline. See docs/benchmarks.md.
+# For `headshear sweep`: four cases of quality.py on any model, beside the whitened baseline. See benchmarks/README.md.
 version: 1
 calibration: {text: wikitext2, samples: 32, seq_len: 1024}
 edits:

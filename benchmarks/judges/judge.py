@@ -4,7 +4,7 @@
 python -m benchmarks.judges.judge EDITED [--base MODEL] [--text FILE ...]
 
 Prints one JSON object: parameters and bytes read from the safetensors files, and each text's
-perplexity as a multiple of the original's. The protocol is the one in docs/benchmarks.md.
+perplexity as a multiple of the original's. The protocol is the one in benchmarks/README.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Tries every causal model type of the installed transformers, and writes the table of docs/models.md.
+"""Tries every causal model type of the installed transformers, and writes the table of benchmarks/README.md.
 
 python -m benchmarks.judges.model_survey RESULTS.json [--types a,b] [--minutes N] [--table]
 
@@ -33,7 +33,7 @@ from headshear.models.changes.stock_form import make_dense
 from headshear.models.describing.tiny_models import tiny_model
 from headshear.system.options import Compute
 
-PAGE = Path(__file__).parents[2] / "docs/models.md"
+PAGE = Path(__file__).parents[1] / "README.md"
 TOKENS = torch.randint(32, 128, (2, 20), generator=torch.Generator().manual_seed(1))
 TEXT = [Path(__file__).read_text(encoding="utf-8")]
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
@@ -246,7 +246,7 @@ def main():
     parser.add_argument("results", type=Path)
     parser.add_argument("--types", type=lambda names: names.split(","))
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
-    parser.add_argument("--table", action="store_true", help="write the table into docs/models.md")
+    parser.add_argument("--table", action="store_true", help="write the table into benchmarks/README.md")
     arguments, start = parser.parse_args(), time.monotonic()
     warnings.simplefilter("ignore")
     os.environ["HEADSHEAR_CACHE"] = (cache := tempfile.TemporaryDirectory()).name

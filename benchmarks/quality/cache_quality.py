@@ -1,4 +1,4 @@
-"""KL and recall with a smaller KV cache, under the protocol of docs/cache.md.
+"""KL and recall with a smaller KV cache, under the protocol of docs/kv-cache.md.
 
 python -m benchmarks.quality.cache_quality FOLDER [CASE ...]
 

@@ -1,4 +1,4 @@
-"""KL and recall of fast decoding at 4,096 tokens, under the protocol of docs/cache.md.
+"""KL and recall of fast decoding at 4,096 tokens, under the protocol of docs/kv-cache.md.
 
 python -m benchmarks.quality.fast_decode_quality FOLDER
 

@@ -1,6 +1,6 @@
-"""Size against KL divergence, for our GGUF files and llama.cpp's own, under the protocol of docs/benchmarks.md.
+"""Size against KL divergence, for our GGUF files and llama.cpp's own, under the protocol of benchmarks/README.md.
 
-python -m benchmarks.quality.gguf_quality smollm2|pythia|granite|olmo|experts FOLDER [--figure]
+python -m benchmarks.quality.gguf_quality smollm2|pythia|granite|olmo|experts FOLDER
 
 llama.cpp's programs must be on the PATH, and for olmo and experts LLAMA_CPP_DIR must name its checkout.
 Whatever FOLDER already holds is used again, so a run can be resumed.
@@ -15,12 +15,9 @@ from pathlib import Path
 import headshear as hs
 from headshear.formats.gguf import peers
 from headshear.formats.gguf.format import Gguf
-from headshear.reports.blocks import Chart, Series
-from headshear.reports.figures import to_svg
 
 from benchmarks.harness import CALIBRATION, EVALUATION, MODEL, data, report
 
-FIGURE = Path(__file__).parents[2] / "docs/images/size-vs-kl.svg"
 # These take a shorter protocol: no sampled text, 12 sequences for the imatrix, and 4 of C4 for the judge.
 LARGER = {"granite": "ibm-granite/granite-4.0-350m", "olmo": "allenai/OLMo-2-0425-1B-Instruct"}
 LARGER["experts"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -42,7 +39,6 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("model", choices=MODELS)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--steps", nargs="+", choices=["compress", "judge"], default=["compress", "judge"])
-parser.add_argument("--figure", action="store_true", help="draw the README's figure")
 arguments = parser.parse_args()
 name, folder, is_larger = MODELS[arguments.model], arguments.folder, arguments.model in LARGER
 
@@ -84,17 +80,6 @@ def judged(path):
     return {"megabytes": found["megabytes"]} | {key: [*found[key].values()] for key in ("kl", "top_token_agreement")}
 
 
-def draw(figures):
-    def series(side, text, label, style):
-        rows = [row[side] for row in figures.values() if side in row]
-        x, y = [row["megabytes"] for row in rows], [row["kl"][text] for row in rows]
-        return Series(f"{side}, {label}", x, y, style=style)
-
-    texts = ((0, "WikiText-2", "line"), (1, "C4", "dashed"))
-    lines = [series(side, *text) for side in ("headshear", "llama.cpp") for text in texts]
-    FIGURE.write_text(to_svg(Chart(name, "file size (MB)", "KL from the original (nats)", lines, from_zero=True)))
-
-
 figures, targets = {}, {}
 for label, (options, kind, limit) in PEERS[arguments.model].items():
     theirs = peer(label, options, kind)
@@ -106,6 +91,4 @@ for label, (options, kind, limit) in PEERS[arguments.model].items():
             targets[label] = all(kl <= most for kl, most in zip(row["headshear"]["kl"], limits, strict=True))
             agreements = (row[side]["top_token_agreement"] for side in ("headshear", "llama.cpp"))
             targets[label] &= all(mine >= other for mine, other in zip(*agreements, strict=True))
-if arguments.figure:
-    draw(figures)
 report(figures, targets)

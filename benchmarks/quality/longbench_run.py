@@ -21,7 +21,6 @@ from headshear.system.options import Compute
 from benchmarks.harness import EVALUATION, data, report
 
 ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FIGURE = Path(__file__).parents[2] / "docs/images/savings-vs-accuracy.svg"
 # All six categories. Most tasks with long answers are left out, for time.
 TASKS = "multifieldqa_en,hotpotqa,2wikimqa,musique,multi_news,trec,triviaqa,passage_count,passage_retrieval_en,code"
 OVERALL = "longbench/overall"
@@ -57,7 +56,7 @@ def main():
     parser.add_argument("--tasks", default=TASKS)
     parser.add_argument("--limit", type=int, default=13, help="rows of each task")
     parser.add_argument("--max-length", type=int, default=1536)
-    parser.add_argument("--figure", type=Path, default=FIGURE)
+    parser.add_argument("--figure", type=Path, default="savings-vs-accuracy.svg")
     options = parser.parse_args()
     folders = dict(argument.split("=", 1) for argument in options.edited)
     savings = {label: saving(folder) for label, folder in folders.items()}

@@ -1,4 +1,4 @@
-"""Quality at equal parameters removed, under the protocol of docs/benchmarks.md.
+"""Quality at equal parameters removed, under the protocol of benchmarks/README.md.
 
 python -m benchmarks.quality.quality FOLDER [CASE ...] [--judge] [--dtype bfloat16] [--model MODEL] [--seed N]
 

@@ -21,7 +21,7 @@ _SAMPLED_FOR_QK = 16
 class Calibration(Options):
     """The calibration text: `samples` sequences of `seq_len` tokens, spread evenly over `text`.
 
-    What is not given follows from the job: see `for_job`.
+    What is not given follows from the model and the edits.
     """
 
     text: Text = SELF

@@ -8,7 +8,7 @@ from headshear.reports.sizes import comparison
 from headshear.system import shown_size
 
 Record = dict[str, Any]
-# Rules of thumb of ours. At these a model is likely damaged; docs/chat.md has the cuts on either side of them.
+# Rules of thumb of ours. At these a model is likely damaged.
 _PERPLEXITY_RATIO, _DIVERGENCE = 1.25, 0.25
 _RISE_IN_FAULTS = {"answers that loop": 0.1, "answers that never stop": 0.2}
 _FALL_IN_SCORE = 0.2

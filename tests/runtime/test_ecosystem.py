@@ -1,4 +1,4 @@
-"""An edited model under peft, Trainer and pipeline, as docs/ecosystem.md shows them."""
+"""An edited model under peft, Trainer and pipeline, as docs/publishing.md shows them."""
 
 import copy
 

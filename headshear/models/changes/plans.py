@@ -18,7 +18,7 @@ class Sliding:
 class Plan:
     """Settings and tensors that await installing. The model is untouched until then."""
 
-    # By layer: settings to add (docs/checkpoint-format.md), and new tensors by their names within the layer.
+    # By layer: settings to add (docs/reference/formats.md), and new tensors by their names within the layer.
     settings: dict[int, dict[str, Any]] = field(default_factory=dict)
     weights: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     # New tensors by their names in the whole model, as `named_parameters` gives them. Tied ones stay tied.
