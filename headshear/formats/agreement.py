@@ -47,8 +47,9 @@ def require_same_logits(model: Model, tokens: list[int], theirs: np.ndarray, run
     """
     ours = _logits(model, tokens)
     with ExitStack() as hooks:
-        for module in (own for own in model.modules() if block and (isinstance(own, nn.Linear) or is_experts(own))):
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(_in_eight_bits, block)))
+        for module in model.modules():
+            if block and (isinstance(module, nn.Linear) or is_experts(module)):
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(_in_eight_bits, block)))
         limit = _LEAST_LIMIT + _NOISE_TIMES * _gap(_logits(model, tokens), ours)
     if not (gap := _gap(torch.from_numpy(theirs).float().view(len(tokens), -1)[:-1], ours)) <= limit:
         raise RunError(f"The logits in {runtime} are {gap:.1%} off headshear's, and rounding explains {limit:.1%}.")

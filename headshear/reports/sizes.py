@@ -34,13 +34,9 @@ def recommendation(sizes: Sequence[Row]) -> str:
 
 
 def _kl(row: Row) -> Cell:
-    return (
-        f"{row['kl']:.3g}"
-        if "kl" in row
-        else f"{row['predicted_kl']:.2g}, predicted"
-        if "predicted_kl" in row
-        else None
-    )
+    if "kl" in row:
+        return f"{row['kl']:.3g}"
+    return f"{row['predicted_kl']:.2g}, predicted" if "predicted_kl" in row else None
 
 
 def _agreement(row: Row) -> Cell:
@@ -52,24 +48,21 @@ def _shared(sizes: Sequence[Row], key: str) -> Any:
     return next(iter(found)) if len(found := {row[key] for row in sizes if key in row}) == 1 else None
 
 
+def _memory(row: Row, names_context: bool) -> Cell:
+    if "memory_bytes" not in row:
+        return None
+    at = f" at {row['context']:,} tokens" if names_context else ""
+    return shown_size(row["memory_bytes"]) + at + (", 8-bit cache" if row["cache_bits"] == 8 else "")
+
+
 def sizes_table(sizes: Sequence[Row]) -> Table:
     context, text = _shared(sizes, "context"), _shared(sizes, "text")
 
     def cells(row: Row) -> list[Cell]:
-        memory = shown_size(row["memory_bytes"]) if "memory_bytes" in row else None
-        memory = memory and memory + f" at {row['context']:,} tokens" * (not context) + ", 8-bit cache" * (
-            row["cache_bits"] == 8
-        )
+        name = "this folder" if row["file"] == "." else row["file"]
         loss = f"{_kl(row)} on {row['text']}" if "text" in row and not text else _kl(row)
         bits = f"{row['bits_per_weight']:.2f}" if "bits_per_weight" in row else None
-        return [
-            row["file"].replace(".", "this folder", row["file"] == "."),
-            shown_size(row["bytes"]),
-            bits,
-            memory,
-            loss,
-            _agreement(row),
-        ]
+        return [name, shown_size(row["bytes"]), bits, _memory(row, not context), loss, _agreement(row)]
 
     notes = [
         f"Memory counts the weights, the KV cache at {context:,} tokens and the runtime's buffers." if context else ""

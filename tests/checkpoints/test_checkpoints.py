@@ -120,10 +120,10 @@ def test_shards_work_and_broken_ones_are_named(tmp_path):
     assert not list(tmp_path.glob("*cut*"))
 
 
-def test_a_pickle_only_checkpoint_is_refused(tmp_path):
+def test_a_bin_file_that_is_no_pickle_is_refused(tmp_path):
     folder = save_tiny(tmp_path / "model")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(hs.InputError, match="no safetensors weights"):
+    with pytest.raises(hs.InputError, match=r"pytorch_model\.bin is damaged"):
         hs.load(folder)
 
 

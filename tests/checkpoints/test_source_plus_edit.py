@@ -16,12 +16,12 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import headshear as hs
-from headshear.checkpoints import loading as checkpoints
 from headshear.checkpoints import writing
 from headshear.checkpoints.configs import load_config
 from headshear.checkpoints.loading import load_model
 from headshear.checkpoints.origin import origin_of
 from headshear.checkpoints.side_files import is_side_file
+from headshear.checkpoints.tokenizer_files import load_tokenizer
 from headshear.checkpoints.writing import write_checkpoint
 from headshear.models.changes.stock_form import make_dense
 
@@ -50,7 +50,7 @@ def rewrite(source, output, *edits, dense=False, stream=False):
     model = apply(load_model(origin, config, "cpu", stream=stream), *edits)
     if dense:
         make_dense(model)
-    write_checkpoint(model, checkpoints.load_tokenizer(origin, config), output)
+    write_checkpoint(model, load_tokenizer(origin, config), output)
     return model
 
 

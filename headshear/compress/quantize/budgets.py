@@ -61,9 +61,8 @@ def _cost_of_small_cache(stage: Quantizing, context: int) -> float:
     if obstacle(model, "window"):
         return math.inf
     layers = (layer for layer in attention_layers(model) if layer.heads.own_keys)
-    plan = HeadChoices(model, {layer.index: [*range(layer.heads.kv_heads)] for layer in layers}, context, 0, 8).by_hand(
-        None
-    )
+    heads = {layer.index: [*range(layer.heads.kv_heads)] for layer in layers}
+    plan = HeadChoices(model, heads, context, 0, 8).by_hand(None)
     return _divergence(model, plan, [predict(model, _held_out(stage), compute, phase="Checking")], compute)
 
 

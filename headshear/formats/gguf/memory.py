@@ -47,9 +47,8 @@ def _state_values(tensors: dict[str, Entry], number: Numbers) -> int:
     if any(name.startswith("ssm_") for name in tensors):
         heads, width = number("attention.head_count"), number("kda.head_dim")
         inner, state = (heads * width, width) if width else (inner, state)
-        return (number("ssm.conv_kernel") - 1) * (
-            inner + 2 * (number("ssm.group_count") * state or inner * bool(width))
-        ) + state * inner
+        convolved = inner + 2 * (number("ssm.group_count") * state or inner * bool(width))
+        return (number("ssm.conv_kernel") - 1) * convolved + state * inner
     if "shortconv" in tensors:
         return hidden * (number("shortconv.l_cache") - 1)
     return hidden * (number("wkv.head_size") + 2) * any(name.startswith("time_mix") for name in tensors)
@@ -71,9 +70,8 @@ def _projector_bytes(projector: GgufFile) -> int:
         projector.get(f"clip.vision.{key}", 0)
         for key in ("image_size", "patch_size", "embedding_length", "feed_forward_length")
     )
-    return sum(own.bytes for own in projector.entries.values()) + 4 * (side // max(1, patch)) ** 2 * (
-        6 * width + 2 * neurons
-    )
+    buffer = 4 * (side // max(1, patch)) ** 2 * (6 * width + 2 * neurons)
+    return sum(own.bytes for own in projector.entries.values()) + buffer
 
 
 def device_memory(

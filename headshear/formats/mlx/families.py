@@ -44,7 +44,7 @@ def _period(is_full: list[bool]) -> int:
 def _text_values(model: Model) -> Values:
     """Each key outright: where one is missing, mlx-lm has defaults of its own, such as a RoPE base of 10,000."""
     config, heads = text_config(model), [layer.description.attention for layer in layers_of(model)]
-    family, ropes, windows = config.model_type, config.rope_parameters, [own and own.window for own in heads]
+    family, ropes, windows = config.model_type, config.rope_parameters, [own.window if own else 0 for own in heads]
     values = {key: own for key, own in config.to_dict().items() if key not in ("_name_or_path", "architectures")}
     rope, is_scalable = ropes.get("full_attention", ropes), family not in ("mixtral", "qwen2_moe", "qwen3_moe")
     scaling, (first, *_) = _scaling(rope, config, is_scalable), filter(None, heads)
