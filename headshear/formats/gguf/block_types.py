@@ -91,9 +91,10 @@ GGUF_TYPES: tuple[BlockType, ...] = (
     GgufType("Q8_0", 32, 34, signed(8)[1:], 32),
 )
 # Picoseconds for each weight, from benchmarks/speed/type_speeds.py. Only their ratios count.
+# Those differ twofold between CPUs, so each is the geometric mean of an AVX2 EPYC's and an AMX Xeon's.
 DECODING_SECONDS: dict[str | None, float] = {
-    **{"IQ1_S": 100, "IQ1_M": 102, "IQ2_XXS": 93, "IQ2_XS": 114, "IQ2_S": 112, "IQ3_XXS": 141, "IQ3_S": 207},
-    **{"Q2_K": 39, "Q3_K": 52, "IQ4_XS": 63, "Q4_K": 54, "IQ4_NL": 51, "Q4_0": 52, "Q5_K": 67, "Q5_0": 80},
-    **{"Q5_1": 73, "Q6_K": 64, "Q8_0": 80},
-    None: 188,
+    **{"IQ1_S": 135, "IQ1_M": 139, "IQ2_XXS": 150, "IQ2_XS": 167, "IQ2_S": 169, "IQ3_XXS": 203, "IQ3_S": 270},
+    **{"Q2_K": 75, "Q3_K": 100, "IQ4_XS": 101, "Q4_K": 100, "IQ4_NL": 96, "Q4_0": 62, "Q5_K": 144, "Q5_0": 154},
+    **{"Q5_1": 159, "Q6_K": 149, "Q8_0": 118},
+    None: 273,
 }
