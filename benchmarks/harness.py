@@ -49,9 +49,9 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object], rounds
     return statistics.median(seconds(first) / seconds(second) for _ in range(rounds))
 
 
-def llama(program: str, *options: object, threads: bool = True) -> str:
+def llama(program: str, *options: object) -> str:
     """What one of llama.cpp's programs prints."""
-    command = [program, *options, *(["-t", torch.get_num_threads()] if threads else [])]
+    command = [program, *options, "-t", torch.get_num_threads()]
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, errors="replace").stdout
 
 

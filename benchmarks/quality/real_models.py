@@ -1,6 +1,6 @@
-"""Real runs on other models. Each is judged from its saved files, by stock transformers or by llama.cpp.
+"""Low rank on other real models. Each is judged from its saved files, by stock transformers.
 
-python -m benchmarks.quality.real_models granite-qk|granite-gguf|smolvlm|1.7b-gguf FOLDER [--samples N]
+python -m benchmarks.quality.real_models granite-qk|smolvlm FOLDER [--samples N]
 
 Calibration is short, so that the runs fit a small CPU. Whatever FOLDER already holds is used again.
 """
@@ -18,16 +18,14 @@ from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 import headshear as hs
-from headshear.formats.gguf.format import Gguf
 
-from benchmarks.harness import CALIBRATION, EVALUATION, data, llama, peak_memory_gb, report, seconds
+from benchmarks.harness import CALIBRATION, EVALUATION, data, report
 
 GRANITE, SMOLVLM = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolVLM-256M-Instruct"
-SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LENGTH = 512
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("run", choices=["granite-qk", "granite-gguf", "smolvlm", "1.7b-gguf"])
+parser.add_argument("run", choices=["granite-qk", "smolvlm"])
 parser.add_argument("folder", type=Path)
 parser.add_argument("--samples", type=int, default=8, help=f"calibration windows of {LENGTH} tokens")
 arguments = parser.parse_args()
@@ -55,26 +53,6 @@ def granite_qk():
     ours = hs.perplexity(*hs.load(output), text=str(data(EVALUATION[0])), samples=4, seq_len=LENGTH)
     found["our_loss"] = torch.tensor(ours).log().item()
     return found, {"our loss is the model's own": abs(found["our_loss"] - next(iter(found["loss"].values()))) < 1e-3}
-
-
-def beside_q4_k_m(name):
-    if not (original := folder / "F16.gguf").exists():
-        (scratch := folder / "F16").mkdir()
-        model, tokenizer = hs.load(name)
-        Gguf().write(hs.QuantizedModel(model), tokenizer, scratch)
-        next(scratch.iterdir()).rename(original)
-    if not (imatrix := folder / "imatrix.gguf").exists():
-        windows = ("-c", LENGTH, "-b", LENGTH, "--chunks", arguments.samples, "--no-ppl")
-        llama("llama-imatrix", "-m", original, "-f", data(CALIBRATION), *windows, "-o", imatrix)
-    if not (theirs := folder / "Q4_K_M.gguf").exists():
-        llama("llama-quantize", "--imatrix", imatrix, original, theirs, "Q4_K_M", threads=False)
-    edit = {"type": "quantize", "size": f"{theirs.stat().st_size}B", "types": ["Q4_K", "Q6_K"], "narrow": False}
-    cost = {"seconds": seconds(lambda: compressed(name, edit)), "peak_memory_gb": peak_memory_gb()}
-    print(cost, file=sys.stderr, flush=True)
-    [ours] = compressed(name, edit).glob("*.gguf")
-    found = judged("judge_gguf.py", original, theirs, ours, "--text", data(EVALUATION[1]), "--windows", 3)
-    figures = dict(zip(("llama.cpp", "headshear"), found, strict=True)) | cost
-    return figures, {"no larger": ours.stat().st_size <= theirs.stat().st_size}
 
 
 def drawings():
@@ -117,10 +95,4 @@ def smolvlm():
     }
 
 
-runs = {
-    "granite-qk": granite_qk,
-    "granite-gguf": lambda: beside_q4_k_m(GRANITE),
-    "smolvlm": smolvlm,
-    "1.7b-gguf": lambda: beside_q4_k_m(SMOLLM2_1_7B),
-}
-report(*runs[arguments.run]())
+report(*{"granite-qk": granite_qk, "smolvlm": smolvlm}[arguments.run]())

@@ -1,8 +1,9 @@
-"""Time and memory of the whole `compress --size` command, against a stock float32 pass over its calibration tokens.
+"""Time and memory of the whole `compress --size` command, for one size and for three.
 
 python -m benchmarks.speed.quantize_speed FOLDER [--model MODEL]
 
-It runs the bare command, which samples 32 windows of 1,024 tokens, with an empty cache, and then a second size.
+Both are the bare command with an empty cache, timed in CPU seconds. The yardstick is a stock float32 pass over as many
+tokens as it calibrates on. FOLDER must not exist yet.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import os
 import resource
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
@@ -22,8 +22,9 @@ WINDOWS, TIMED = 32, 4
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--model", default=f"{MODEL}-Instruct")
-parser.add_argument("--sizes", nargs=2, default=["92MB", "105MB"])
+parser.add_argument("--sizes", nargs=3, default=["81MB", "92MB", "105MB"])
 arguments = parser.parse_args()
+arguments.folder.mkdir(parents=True)
 
 
 def stock_seconds():
@@ -33,18 +34,17 @@ def stock_seconds():
     return seconds(lambda: stock_loss(model, windows)) * WINDOWS / TIMED
 
 
-def compress(size, *flags):
-    command = [sys.executable, "-m", "headshear", "compress", arguments.model, "--size", size, *flags]
-    return seconds(lambda: subprocess.run([*command, "-o", arguments.folder / size], check=True, stdout=sys.stderr))
+def compress(name, sizes):
+    command = [sys.executable, "-m", "headshear", "compress", arguments.model, "--size", ",".join(sizes)]
+    cache, start = {"HEADSHEAR_CACHE": str(arguments.folder / f"{name}-cache")}, os.times()
+    subprocess.run([*command, "-o", arguments.folder / name], check=True, stdout=sys.stderr, env=os.environ | cache)
+    return (end := os.times()).children_user + end.children_system - start.children_user - start.children_system
 
 
-with tempfile.TemporaryDirectory() as cache:
-    os.environ["HEADSHEAR_CACHE"] = cache
-    # The yardstick runs before and after, so that a change in the machine's speed cancels.
-    before, first = stock_seconds(), compress(arguments.sizes[0])
-    memory = peak_memory_gb(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-    forward, second = (before + stock_seconds()) / 2, compress(arguments.sizes[1], "--no-eval")
-figures = {"forward_s": forward, "command_s": first, "ratio": first / forward, "peak_memory_gb": memory}
-report(
-    figures | {"second_size_s": second}, {"at most 5 forward passes": first <= 5 * forward, "under 5 GB": memory < 5}
-)
+# The yardstick runs before and after, so that a change in the machine's speed cancels.
+before, one = stock_seconds(), compress("one", arguments.sizes[1:2])
+memory = peak_memory_gb(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+forward, three = (before + stock_seconds()) / 2, compress("three", arguments.sizes)
+figures = {"forward_s": forward, "one_size_s": one, "three_sizes_s": three, "peak_memory_gb": memory}
+targets = {"at most 5 forward passes": one <= 5 * forward, "under 5 GB": memory < 5}
+report(figures, targets | {"three sizes in 1.7 times the time of one": three <= 1.7 * one})
