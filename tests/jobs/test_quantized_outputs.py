@@ -12,7 +12,7 @@ from headshear.publishing.card import card_for_repository
 from headshear.system.disk_cache import mapped
 
 from llama_cpp import logit_error, save_gguf_model
-from support import cli, cli_json
+from support import cli, cli_json, save_tiny
 
 TEXT = ("--calibration", "pydoc", "--samples", 4, "--seq-len", 48)
 QUICK = ("--size", "110kB", "--types", "q4_0,Q8_0", *TEXT)
@@ -114,14 +114,23 @@ def test_compressed_tensors_are_written_scored_and_published(source, tmp_path):
     assert (tmp_path / "model.safetensors").stat().st_size <= results["savings"]["bytes"]["after"]
     assert cli_json("eval", tmp_path, "--baseline", source, "--seq-len", 48)["scores"] == results["scores"]
     assert "vllm serve me/q\n" in card_for_repository((tmp_path / "README.md").read_text(), "me/q", None, None)
-    assert "it has 8-bit matrices" in results["verdict"]["runtime"]
+    assert "has no kernel for W8" in results["verdict"]["runtime"]
     assert "tokenizer.json" in cli_json("publish", tmp_path, "me/q", "--dry-run")["uploaded"]
 
 
 def test_a_budget_that_4_bits_meet_about_as_well_uses_no_other(source, tmp_path):
     results = cli_json("compress", source, "--bits", 4.6, "--format", "compressed-tensors", *TEXT, "-o", tmp_path)
     assert all(name.startswith("W4") for name in results["findings"][0]["types"].values())
-    assert "on a GPU and on a CPU" in (tmp_path / "README.md").read_text()
+    assert "on a GPU, and on a CPU with AVX-512." in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("types", "said"), [((), "on a CPU with AMX."), (("--types", "W4G32"), "no kernel for W4G32 experts.")]
+)
+def test_experts_keep_to_the_groups_that_vllm_takes_on_a_cpu(types, said, tmp_path):
+    source = save_tiny(tmp_path / "source", "qwen3_moe", hidden_size=64, moe_intermediate_size=64)
+    flags = ("--bits", 4.6, "--format", "compressed-tensors", *types, *TEXT)
+    assert said in cli_json("compress", source, *flags, "-o", tmp_path / "out")["verdict"]["runtime"]
 
 
 def test_a_budget_with_room_for_everything_gives_the_unrounded_model(source, tmp_path):

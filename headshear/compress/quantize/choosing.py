@@ -71,8 +71,12 @@ def _for_speed(model: Model, storage: Storage, menus: Menus, needed: int, tolera
 
 
 def _portable(storage: Storage, menus: Menus, needed: int) -> Menus:
-    names = storage.container.portable
-    plain = {group: [o for o in menu if not o.value or o.value.name in names] or menu for group, menu in menus.items()}
+    if not (is_portable := storage.container.is_portable):
+        return menus
+    plain = {
+        group: [own for own in menu if not own.value or is_portable(own.value, bool(group[0].experts))] or menu
+        for group, menu in menus.items()
+    }
     (_, least), (shortfall, error) = (
         shortfall_and_error([*_cheapest(storage, either, needed).values()], needed) for either in (menus, plain)
     )
@@ -83,8 +87,7 @@ def types_within(model: Model, storage: Storage, errors: Errors, size: int, pref
     """Those of the best file of at most `size` bytes, which must be possible. Without `prefer`, speed is ignored."""
     if (needed := storage.container.file_bytes(model, {}) - size) <= 0:
         return {}
-    menus = storage.menus(model, errors)
-    menus = _portable(storage, menus, needed) if storage.container.portable else menus
+    menus = _portable(storage, storage.menus(model, errors), needed)
     if prefer and storage.container.seconds:
         menus = _for_speed(model, storage, menus, needed, TOLERANCES[prefer])
     while True:

@@ -39,8 +39,8 @@ class Container:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     # The relative time that the runtime takes to decode a weight, by the name of its type. None is for 16 bits.
     seconds: Mapping[str | None, float] = field(default_factory=dict)
-    # The names of the types that more runtimes take than the rest. They alone are used where they do about as well.
-    portable: tuple[str, ...] = ()
+    # Whether every runtime takes a type, in experts or elsewhere. Those alone are used where they do about as well.
+    is_portable: Callable[[BlockType, bool], bool] | None = None
     # Of other weights that go beside the file, such as a vision tower's.
     side_bytes: int = 0
     # The widths that the runtime's KV cache may have.

@@ -49,6 +49,11 @@ def _require_storable(model: Model, name: str, matrix: QuantizedMatrix) -> None:
         raise InputError(f"transformers cannot load a packed embedding. Leave {name} unrounded.", "format")
 
 
+def _has_cpu_kernel(kind: BlockType, is_expert: bool) -> bool:
+    """In vLLM 0.32."""
+    return code_bits(kind) == 4 and not (is_expert and kind.group == 32)
+
+
 def _require_one_scheme(layout: Layout) -> None:
     for first, *others in FUSED:
         for owner in (name.removesuffix(f"{first}.weight") for name in layout.tensors if f".{first}.weight" in name):
@@ -166,8 +171,7 @@ class CompressedTensors(Format):
             fuses_projections=True,
             uneven_mlps=bool(self.custom_code),
             one_expert_type=not _stacked_in_files(model),
-            # vLLM's CPU back end has no others.
-            portable=tuple(kind.name for kind in self.types if code_bits(kind) == 4),
+            is_portable=_has_cpu_kernel,
         )
 
     def write(self, quantized: QuantizedModel, tokenizer: Tokenizer, folder: Path) -> list[Path]:
@@ -193,9 +197,13 @@ class CompressedTensors(Format):
     def verify(self, origin: Origin, model: Model, tokenizer: Tokenizer) -> str:
         if not is_stock(model):
             return "It needs its own code, so vLLM cannot load it."
-        if any(name.startswith("W8") for name in self.tensor_types(origin).values()):
-            return "vLLM takes it on a GPU only: it has 8-bit matrices, for which vLLM's CPU back end has no kernel."
-        return "Its rounded matrices all have 4 bits, which vLLM takes on a GPU and on a CPU."
+        kinds, stacks = {kind.name: kind for kind in GROUP_TYPES}, _stacks(model)
+        rounded = {(own, name in stacks) for name, own in self.tensor_types(origin).items() if own in kinds}
+        lacking = [f"{own}{' experts' * expert}" for own, expert in rounded if not _has_cpu_kernel(kinds[own], expert)]
+        if lacking:
+            return f"vLLM takes it on a GPU only, as its CPU back end has no kernel for {' or '.join(sorted(lacking))}."
+        needed = " with AMX" if any(expert for _, expert in rounded) else " with AVX-512" * bool(rounded)
+        return f"vLLM takes it on a GPU, and on a CPU{needed}."
 
     @classmethod
     def card_text(cls, place: Place, size: dict[str, Any], is_stock: bool) -> str:
