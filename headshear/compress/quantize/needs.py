@@ -13,7 +13,8 @@ from headshear.compress.quantize.quantizer import FEWEST_SAMPLED
 from headshear.compress.quantize.shrinkage import SHRINKAGES, TRIED_COLUMNS
 from headshear.execution.workload import Needs, Workload
 from headshear.models import PARTS
-from headshear.models.experts import all_experts
+from headshear.models.description import chosen_experts
+from headshear.models.experts import Experts, all_experts
 from headshear.system import Step, Work
 
 # What a rounded weight takes in the cache, with its scales.
@@ -28,6 +29,21 @@ def _finishing_work(load: Workload, count: int, length: int) -> Work:
     return (training + passes + load.reading() * (4 + steps / 4)) * bool(held)
 
 
+def _shrinking_work(width: int, held: int) -> Work:
+    tried = min(width, TRIED_COLUMNS)
+    return Work(singles=tried**3 + 128 * tried * held, elements=40 * tried**2) * len(SHRINKAGES)
+
+
+def _experts_work(load: Workload, experts: Experts, tokens: int, held: int) -> Work:
+    """Each expert runs both ways on its tokens for its two Hessians, which are then shrunk and factored."""
+    share, (hidden, neurons) = chosen_experts(load.model) / experts.count, experts.module.down_proj.shape[1:]
+    each = Work(singles=6 * hidden * neurons * tokens * share, elements=20 * (hidden + neurons) * tokens * share)
+    for width in (hidden, neurons):
+        each += Work(singles=width**3 + 2 * width**2 * (tokens + held) * share, elements=60 * width**2)
+        each += _shrinking_work(width, int(held * share))
+    return each * experts.count
+
+
 def quantizing_needs(load: Workload, calibration: Calibration, types: int, files: int, finished: int) -> Needs:
     """`types` is how many a matrix may be offered. Of the `files` that are made, some are `finished`."""
     hidden, layers, shapes = load.size.hidden, len(load.layers), shapes_of(load, PARTS)
@@ -37,10 +53,10 @@ def quantizing_needs(load: Workload, calibration: Calibration, types: int, files
     kept = 2 * held * (sum(columns + rows // GRADIENT_STRIDE for rows, columns in shapes) + hidden * layers)
     # Every group of columns is a round of small operations, whatever its rows.
     columns, weights = sum(6 * hidden + load.neurons for _ in load.layers), load.in_layers + load.table / 2
-    squares, tried = load.neurons**2 + 4 * hidden**2, min(hidden, TRIED_COLUMNS)
-    shrinking = Work(singles=tried**3 + 128 * tried * held, elements=40 * tried**2) * (5 * len(SHRINKAGES))
+    squares, shrinking = load.neurons**2 + 4 * hidden**2, _shrinking_work(hidden, held) * 5
     cubes = load.neurons**3 + 4 * hidden**3
     factoring = (Work(singles=cubes + 2 * squares * held, elements=60 * squares) + shrinking) * layers
+    factoring = sum((_experts_work(load, own, needs.length * needs.sequences, held) for own in experts), factoring)
     trying = Work(elements=25 * TRIES, singles=4 * widest)
     work: dict[Hashable, Work] = {
         Step.ESTIMATING: factoring + Work(elements=25 * TRIES * FEWEST_SAMPLED * columns * types),
