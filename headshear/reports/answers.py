@@ -63,14 +63,22 @@ def answer_tables(details: dict[str, Any]) -> list[Table]:
     ]
 
 
+def _unfenced(paragraph: str) -> str:
+    """It is code if a line opens an indented block that is no list."""
+    if re.search(r"[:{]\n[ \t]+(?![-*] |\d+\. )\S", paragraph):
+        return fenced(paragraph.strip("\n"))
+    return "\n\n".join(map(escape, filter(str.strip, paragraph.split("\n"))))
+
+
 def _quoted(text: str) -> str:
-    """Markdown in which what the model fenced is code, and the rest is plain text."""
+    """Markdown in which the model's code is code, and the rest is plain text."""
     cut = text if len(text) <= _FEATURED_CHARACTERS else f"{text[:_FEATURED_CHARACTERS].rstrip()} …"
     pieces = re.split(r"^[ \t]*```[\w+-]*[ \t]*$", cut, flags=re.MULTILINE)
     parts = [
-        fenced(piece.strip("\n")) if index % 2 else "\n\n".join(map(escape, filter(str.strip, piece.split("\n"))))
+        fenced(part.strip("\n")) if index % 2 else _unfenced(part)
         for index, piece in enumerate(pieces)
-        if piece.strip()
+        for part in ([piece] if index % 2 else re.split(r"\n\n(?=\S)", piece))
+        if part.strip()
     ]
     return "\n".join(f"> {line}".rstrip() for line in ("\n\n".join(parts) or "[empty]").splitlines())
 

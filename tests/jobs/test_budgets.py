@@ -231,3 +231,11 @@ def test_featured_answers_are_typical_and_their_code_is_code():
     assert re.findall(r"P(\d)", page) == ["3", "4", "5"]
     assert "<pre><code>def f():\n    return `1`\n</code></pre>" in page
     assert not re.search("<b>|<h1>", page)
+
+
+def test_code_that_the_model_left_unfenced_keeps_its_indentation():
+    code = "def f(x):\n    y = x\n\n    return y"
+    row = {"prompt": "Code?", "answer": f"Steps:\n  - one\n\n{code}\n\nDone.", "stops": True, "loops": False}
+    page = MarkdownIt("commonmark").render(featured_answers({"answers": [row]}))
+    assert f"<pre><code>{code}\n</code></pre>" in page
+    assert page.count("<pre>") == 1

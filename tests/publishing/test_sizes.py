@@ -54,6 +54,7 @@ def test_a_later_size_joins_the_repository_and_its_card(overwrite, made, hub):
         f"ollama run hf.co/{REPO}:{tag}",
     )
     assert all(line in card for line in lines)
+    assert "hf download" not in card
     assert not any(b"my-secret" in content for content in held.values())
     assert hs.publish(made / "later", REPO).uploaded == []
 

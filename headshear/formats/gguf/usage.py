@@ -26,11 +26,12 @@ def command(program: str, place: Place, size: dict[str, Any]) -> str:
 
 
 def card_text(place: Place, size: dict[str, Any]) -> str:
+    lines = [command(program, place, size) for program in ("llama-cli", "llama-server")]
     if place.repository and not place.revision:
         in_ollama = f"ollama run hf.co/{place.repository}:{_tag(place, size) or shlex.quote(size['file'])}"
     else:
         in_ollama = f"ollama create my-model -f {place.path('Modelfile')} && ollama run my-model"
-    lines = [*place.download(), *(command(program, place, size) for program in ("llama-cli", "llama-server"))]
+        lines = [*place.download(), *lines]
     return (
         "In [llama.cpp](https://github.com/ggml-org/llama.cpp), as a chat or as a server:\n\n"
         f"{fenced(chr(10).join(lines), 'sh')}\n\nIn Ollama:\n\n{fenced(in_ollama, 'sh')}"
