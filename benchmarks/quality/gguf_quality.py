@@ -18,7 +18,7 @@ from headshear.formats.gguf.format import Gguf
 
 from benchmarks.harness import CALIBRATION, EVALUATION, MODEL, data, report
 
-# These take a shorter protocol: no sampled text, 12 sequences for the imatrix, and 4 of C4 for the judge.
+# These take a shorter protocol: less calibration text, 12 sequences for the imatrix, and 4 of C4 for the judge.
 LARGER = {"granite": "ibm-granite/granite-4.0-350m", "olmo": "allenai/OLMo-2-0425-1B-Instruct"}
 LARGER["experts"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS = {"smollm2": MODEL, "pythia": "EleutherAI/pythia-160m"} | LARGER
@@ -63,8 +63,8 @@ def peer(label, options, kind):
 
 def ours(label, size):
     if not (output := folder / f"headshear-{label}").exists() and "compress" in arguments.steps:
-        text = {"text": data(CALIBRATION), "mix_share": 0.0, "sampled": 0 if is_larger else None}
-        text["samples"] = 16 if arguments.model == "experts" else 32
+        text = {"text": data(CALIBRATION), "mix_share": 0.0, "samples": 32, "sampled": 0 if is_larger else None}
+        text |= {"samples": 16, "sampled": 8} if arguments.model == "experts" else {}
         recipe = {"version": 1, "model": name, "calibration": text, "edits": [{"type": "quantize", "size": f"{size}B"}]}
         hs.run(recipe, output=output, no_eval=True)
     return next(output.glob("*.gguf"), None)
