@@ -53,7 +53,8 @@ class Reloading:
             for source, job in self.sources[:1]
             if isinstance(source, QuantizedCheckpoint)
         ]
-        tokenizer, rules = next(iter(gathered(own)), (edited.tokenizer, None))
+        # Without a format, the writing process reloads its files and never comes here.
+        tokenizer, rules = gathered(own)[0] if self.format else (edited.tokenizer, None)
         for quantized in history_of(edited.model).quantized or [None]:
             with installed(edited.model, quantized.expanded()) if quantized else nullcontext():
                 yield replace(edited, tokenizer=tokenizer, output=folder, checkpoint=None, chat_rules=rules)

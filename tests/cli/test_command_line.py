@@ -16,7 +16,6 @@ UNSUPPORTED = {
     "DeepSeek-V2-Lite": "It takes these edits: mlp_width",
     "DeepSeek-V3": "no layer has attention with linear Q, K, V",
     "Qwen2.5-7B-Instruct-AWQ": "quantised (awq",
-    "gpt-oss-20b": "quantised",
 }
 
 

@@ -90,7 +90,7 @@ def test_a_slip_is_refused_at_once_with_its_reason(flags, told, tmp_path):
 
 def test_a_single_type_needs_no_budget_and_a_format_no_letter_case(tmp_path):
     hs.compress_model(save_gguf_model(tmp_path / "m"), types="q8_0", format="GGUF", **SMALL, output=tmp_path / "out")
-    assert set(tensor_types(tmp_path / "out" / "m.gguf").values()) == {"Q8_0", "F32"}
+    assert set(tensor_types(next((tmp_path / "out").glob("*.gguf"))).values()) == {"Q8_0"}
 
 
 def test_a_size_removes_neurons_only_when_asked_and_the_card_says_so(tmp_path):
@@ -107,7 +107,8 @@ def test_a_smaller_disk_cache_gives_the_same_file(tmp_path, monkeypatch):
         monkeypatch.setenv("HEADSHEAR_CACHE", str(tmp_path / f"cache-{limit}"))
         monkeypatch.setenv("HEADSHEAR_CACHE_GB", limit)
         hs.compress_model(source, bits=6, **SMALL, output=tmp_path / limit)
-    assert (tmp_path / "100" / "m.gguf").read_bytes() == (tmp_path / "0.0001" / "m.gguf").read_bytes()
+    roomy, tight = (file.read_bytes() for file in tmp_path.glob("*/*.gguf"))
+    assert roomy == tight
 
 
 def test_samples_are_drawn_again_once_the_stops_change(tmp_path, monkeypatch):

@@ -100,7 +100,7 @@ def test_quantising_shares_its_layers_and_tables(tmp_path):
     assert two["findings"][0]["types"] == one["findings"][0]["types"]
     # The rounding of a sum can tip a weight to its neighbouring level.
     assert values(two["scores"]) == pytest.approx(values(one["scores"]), rel=0.1)
-    assert (tmp_path / "two" / "model.gguf").stat().st_size == one["savings"]["bytes"]["after"]
+    assert next((tmp_path / "two").glob("*.gguf")).stat().st_size == one["savings"]["bytes"]["after"]
 
 
 def test_a_command_that_cannot_share_its_work_refuses_several_processes(tiny, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ import headshear as hs
 from headshear.checkpoints.configs import load_config
 from headshear.checkpoints.loading import load_model
 from headshear.checkpoints.origin import Origin
+from headshear.formats import sharding
 from headshear.formats.compressed_tensors import shards
 from headshear.formats.compressed_tensors.format import CompressedTensors
 from headshear.formats.compressed_tensors.reading import is_compressed, read_config, read_model, tensor_types
@@ -89,9 +90,8 @@ def test_every_family_loads_with_exactly_the_rounded_values(family, tmp_path):
     origin = Origin(str(tmp_path))
     assert_same(read_model(origin, "cpu"), expected)
     types = tensor_types(origin)
-    assert types.keys() == dict(skeleton(read_config(origin)).named_parameters()).keys()
-    for name, _ in model.named_parameters():
-        assert types[name] == (rounded[name].kind.name if name in rounded else "F32")
+    matrices = [name for name, values in skeleton(read_config(origin)).named_parameters() if values.ndim > 1]
+    assert types == {name: rounded[name].kind.name if name in rounded else "F32" for name in matrices}
     model.save_pretrained(tmp_path / "stock")
     keys = {re.sub("_(packed|scale|shape)$", "", key) for key in load_file(tmp_path / "model.safetensors")}
     assert keys == load_file(tmp_path / "stock/model.safetensors").keys()
@@ -99,7 +99,7 @@ def test_every_family_loads_with_exactly_the_rounded_values(family, tmp_path):
 
 @pytest.mark.parametrize(("family", "dtype"), [("gpt_neox", torch.float16), ("qwen2", torch.bfloat16)])
 def test_a_streamed_16_bit_model_is_written_in_shards(family, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 60_000)
     monkeypatch.setattr(shards, "_PACKED_AT_ONCE", 1000)
     tiny_model(family, dtype, **WIDE).save_pretrained(tmp_path / "stock")
     config, origin = load_config(tmp_path / "stock")

@@ -45,7 +45,7 @@ def gap(found, wanted):
 
 
 def saved(folder, model, *edits, **budget):
-    apply(model, *edits, hs.Quantize(**budget or {"bits": 6.0, "types": "A3G32,A5G64,A8G32"}), format="mlx")
+    apply(model, *edits, hs.Quantize(**budget or {"bits": 5.4, "types": "A3G32,A5G64,A8G32"}), format="mlx")
     hs.save(model, tiny_tokenizer(), folder)
     return folder
 
@@ -60,7 +60,7 @@ def test_mlx_lm_gives_our_logits_and_we_read_its_own_conversion(family, tmp_path
     assert gap(logits(read), logits(model)) < 0.04, "norms are rounded to bfloat16, and nothing else is lost"
     # For Qwen3.5 mlx-lm adds 1 to norms that are still in bfloat16.
     assert gap(in_mlx(folder), logits(read)) < (0.02 if "qwen3_5" in family else 1e-4)
-    assert len(set(Mlx.tensor_types(Origin(str(folder))).values())) > 2
+    assert {"A3G32", "A5G64"} <= set(Mlx.tensor_types(Origin(str(folder))).values())
 
     theirs, config = mlx_lm.utils.load_model(folder)
     mlx_lm.utils.save_model(tmp_path / "theirs", theirs)
