@@ -34,6 +34,11 @@ class Place:
     repository: str | None = None
     revision: str | None = None
 
+    @property
+    def is_on_main(self) -> bool:
+        """Whether a runtime can fetch it by the repository's name alone."""
+        return bool(self.repository) and not self.revision
+
     def path(self, name: str = "") -> str:
         """For a shell. The first star of a name stands for a part that is not told."""
         return "*".join(part and shlex.quote(part) for part in f"{self.folder}/{name}".rstrip("/.").split("*", 1))

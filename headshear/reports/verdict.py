@@ -8,6 +8,12 @@ from headshear.reports.sizes import comparison
 from headshear.system import shown_size
 
 Record = dict[str, Any]
+_BUDGET_FLAGS = {
+    "size": "a larger --size",
+    "bits": "more --bits",
+    "memory": "a larger --memory",
+    "max_kl": "a lower --max-kl",
+}
 # Rules of thumb of ours. At these a model is likely damaged.
 _PERPLEXITY_RATIO, _DIVERGENCE = 1.25, 0.25
 _RISE_IN_FAULTS = {"answers that loop": 0.1, "answers that never stop": 0.2}
@@ -126,6 +132,8 @@ def _advice(record: Record) -> list[str]:
         edit["type"] == "top_n" and not (edit.get("renormalize") or edit.get("mean_value"))
         for edit in recipe.get("edits", [])
     )
+    quantize: Record = next((edit for edit in recipe.get("edits", []) if edit["type"] == "quantize"), {})
+    given = next((name for name in _BUDGET_FLAGS if quantize.get(name)), "size")
     more_text = "--samples, --seq-len" if by_flags else "calibration.samples, calibration.seq_len"
     tips = {
         f"giving the attention that top-N drops to the mean value ({'--mean-value' if by_flags else 'mean_value'})": (
@@ -133,7 +141,7 @@ def _advice(record: Record) -> list[str]:
         ),
         f"calibrating on more text ({more_text})": any("too few" in text for text in record.get("warnings", [])),
         "removing less": removes or "window" in edits,
-        "a larger --size" if by_flags else f"a larger budget in edits.{place}": "quantize" in edits,
+        _BUDGET_FLAGS[given] if by_flags else f"a larger budget in edits.{place}": "quantize" in edits,
         f"{size}, which saves more bytes for the same loss": removes and "quantize" not in edits,
         "--recover-steps 64" if by_flags else "recover.steps=64": removes and not recipe.get("recover"),
     }

@@ -57,3 +57,10 @@ def test_a_suite_speaks_through_its_overall_score():
 def test_a_caution_needs_damage_beyond_noise_and_the_originals_own(scores, cause):
     caution = verdict(scores, command="compress", recipe={"edits": [{"type": "quantize"}]})["caution"]
     assert caution is None if cause is None else caution.endswith(f"{cause}: try a larger --size.")
+
+
+@pytest.mark.parametrize(("budget", "advice"), [({"bits": 3}, "more --bits"), ({"max_kl": 1}, "a lower --max-kl")])
+def test_a_caution_names_the_budget_that_was_given(budget, advice):
+    scores = {"KL to the original (a)": Score.mean("", [0.4], "lower", unedited=0.0).summary()}
+    found = verdict(scores, command="compress", recipe={"edits": [{"type": "quantize"} | budget]})
+    assert found["caution"].endswith(f"try {advice}.")

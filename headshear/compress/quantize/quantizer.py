@@ -5,7 +5,7 @@ import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -178,9 +178,8 @@ class Quantizer:
                     ]
                     yield stack, weights, Measured.of([own[2][side] for own in some], self._device)
 
-    def _estimate(self, part: list[SharedInput], _: list[str], hessians: Hessians) -> dict[str, Entry]:
-        plain, embeddings = [shared for shared in part if not shared.matrices[0].experts], Embeddings.of(self.model)
-        roots, found = {}, {}
+    def _dense_estimates(self, plain: list[SharedInput], hessians: Hessians) -> Estimates:
+        roots, found, errors, embeddings = {}, {}, {}, Embeddings.of(self.model)
         for together, measured in self._sites(_matrices(plain), hessians):
             roots[together[0].site] = root = self._columns(together[0], measured, False)
             costs = root.costs()[0]
@@ -189,25 +188,28 @@ class Quantizer:
             del measured
         centred = embeddings.output.matrices[0].name if embeddings.output and embeddings.may_centre else None
         scalings, vectors = scalings_of(self.model, plain, {name: own[1:] for name, own in found.items()}, centred)
-        errors: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
-
-        def add(matrix: Matrix, batch: Batch, prices: Tensor, count: int) -> None:
-            more = batch.errors(self.storage.types_for(matrix), prices, count)
-            errors[matrix.name] = errors[matrix.name] + torch.tensor(more, dtype=torch.float64)
-
         for matrix in _matrices(plain):
-            (prices, _costs, row_weights), scaling = found[matrix.name], scalings[matrix.name]
+            (prices, _, row_weights), scaling = found[matrix.name], scalings[matrix.name]
             batch = self._batch(matrix.name, scaling, row_weights[None], roots[matrix.site], None)
-            add(matrix, batch, prices, max(FEWEST_SAMPLED, min(_MOST_SAMPLED, matrix.shape[0] // _SAMPLED_EVERY)))
+            rows = max(FEWEST_SAMPLED, min(_MOST_SAMPLED, matrix.shape[0] // _SAMPLED_EVERY))
+            errors[matrix.name] = batch.errors(self.storage.types_for(matrix), prices, rows)
+        return Estimates(scalings, vectors, errors, 0)
+
+    def _expert_errors(self, part: list[SharedInput], hessians: Hessians) -> dict[str, list[float]]:
+        found, everything = defaultdict(list), slice(None)
         for stack, weights, measured in self._experts(part, hessians):
-            root, everything = self._columns(stack, measured, False), slice(None)
+            root = self._columns(stack, measured, False)
             batch = Batch(weights, measured.row_weights(everything), root.to(self.model.device))
-            count = max(_SAMPLED_OF_AN_EXPERT, FEWEST_SAMPLED // stack.experts)
-            add(stack, batch, measured.prices(root, [everything])[0], count)
+            prices = measured.prices(root, [everything])[0]
+            rows = max(_SAMPLED_OF_AN_EXPERT, FEWEST_SAMPLED // stack.experts)
+            found[stack.name].append(batch.errors(self.storage.types_for(stack), prices, rows))
+        return {name: [*map(sum, zip(*batches, strict=True))] for name, batches in found.items()}
+
+    def _estimate(self, part: list[SharedInput], _: list[str], hessians: Hessians) -> dict[str, Entry]:
+        dense = self._dense_estimates([shared for shared in part if not shared.matrices[0].experts], hessians)
         missed = sum(unreached(experts, routed) for _, experts, routed in self._stacks(part, hessians))
-        return {
-            "": Estimates(scalings, vectors, {name: own.tolist() for name, own in errors.items()}, missed).to_entry()
-        }
+        errors = dense.errors | self._expert_errors(part, hessians)
+        return {"": replace(dense, errors=errors, unreached=missed).to_entry()}
 
     def _round(self, types: Types, part: list[SharedInput], names: list[str], hessians: Hessians) -> dict[str, Entry]:
         wanted, alike, pieces = [m for m in _matrices(part) if m.name in names], defaultdict(list), defaultdict(list)

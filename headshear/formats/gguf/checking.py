@@ -84,4 +84,5 @@ def checked(path: Path, model: Model, tokenizer: Tokenizer) -> str:
             f"{path.name} failed its check in llama.cpp {build}. {error} Try a newer llama.cpp, of the converter's "
             "version if you used one. To go without the check, take llama.cpp off the PATH."
         ) from None
-    return f"Checked in llama.cpp {build}: the tokens are the same, the logits within {gap:.1%}, and an answer stops."
+    bound = max(gap, 0.001)
+    return f"Checked in llama.cpp {build}: the tokens are the same, the logits within {bound:.1%}, and an answer stops."

@@ -16,7 +16,7 @@ def _tag(place: Place, size: dict[str, Any]) -> str | None:
 
 def command(program: str, place: Place, size: dict[str, Any]) -> str:
     """With the options under which its memory was counted."""
-    if place.repository and not place.revision:
+    if place.is_on_main:
         tag = _tag(place, size)
         words = [f"-hf {place.repository}:{tag}" if tag else f"-hf {place.repository} -hff {shlex.quote(size['file'])}"]
     else:
@@ -27,7 +27,7 @@ def command(program: str, place: Place, size: dict[str, Any]) -> str:
 
 def card_text(place: Place, size: dict[str, Any]) -> str:
     lines = [command(program, place, size) for program in ("llama-cli", "llama-server")]
-    if place.repository and not place.revision:
+    if place.is_on_main:
         in_ollama = f"ollama run hf.co/{place.repository}:{_tag(place, size) or shlex.quote(size['file'])}"
     else:
         in_ollama = f"ollama create my-model -f {place.path('Modelfile')} && ollama run my-model"

@@ -74,11 +74,11 @@ class Mlx(Format):
         except Exception as error:  # mlx-lm has no errors of its own.
             raise RunError(f"mlx-lm cannot run the folder ({first_line(error)}). Upgrade it.") from None
         gap = require_same_logits(model, tokens, logits, "mlx-lm", None)
-        return f"Checked in mlx-lm {mlx_lm.__version__}: the logits are within {gap:.1%}."
+        return f"Checked in mlx-lm {mlx_lm.__version__}: the logits are within {max(gap, 0.001):.1%}."
 
     @classmethod
     def card_text(cls, place: Place, size: dict[str, Any], is_stock: bool) -> str:
-        name = place.repository if place.repository and not place.revision else place.path(size["file"])
+        name = place.repository if place.is_on_main else place.path(size["file"])
         lines = [*place.download() * bool(place.revision), f'mlx_lm.generate --model {name} --prompt "Hello"']
         return "In [mlx-lm](https://github.com/ml-explore/mlx-lm), on text alone:\n\n" + fenced("\n".join(lines), "sh")
 

@@ -1,6 +1,6 @@
-"""Every edit, format and task on a device that refuses what CUDA or MPS would. The CPU knows the answers.
+"""Every edit, format and task on a GPU, real or simulated. The CPU knows the answers.
 
-test_simulated.py runs this file. To run some of it: pytest tests/devices/on_simulated_devices.py -k NAME
+test_devices.py runs this file. For a part of it: HEADSHEAR_TEST_DEVICE=cuda pytest tests/devices/on_a_device.py -k NAME
 """
 
 import contextlib
@@ -26,7 +26,11 @@ import simulated_device as sim
 from llama_cpp import gguf_model, save_gguf_model
 from support import apply, logits, prose, save_tiny, tiny_model, tiny_tokenizer, tokens
 
-sim.install()
+DEVICE = os.environ.get("HEADSHEAR_TEST_DEVICE", "sim")
+IS_SIMULATED = DEVICE == "sim"
+if IS_SIMULATED:
+    sim.install()
+simulated_only = pytest.mark.skipif(not IS_SIMULATED, reason="it needs the simulated Mac")
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Recovery did not bring",
     "ignore:The model is too weak",
@@ -36,7 +40,9 @@ pytestmark = pytest.mark.filterwarnings(
 
 TEXT = {"text": "pydoc", "samples": 3, "seq_len": 32}
 # "large" is a CUDA card so small that the model is measured a layer at a time, and "two" splits the layers.
-PLACES = ("mps", "large", "two")
+WHOLE = "mps" if IS_SIMULATED else "cuda"
+SPLIT = ["two"] * (IS_SIMULATED or torch.cuda.device_count() > 1)
+PLACES = (WHOLE, "large", *SPLIT)
 ON_TWO = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0, "model.layers.1": 1}
 ON_TWO |= {"model.norm": 1, "lm_head": 1}
 
@@ -77,23 +83,36 @@ def _nothing_shared(cache, monkeypatch):
 
 
 @contextlib.contextmanager
+def card(kind="cuda", room=2**34):
+    """A device with that many bytes free. It gives a function that says whether it has been used."""
+    if IS_SIMULATED:
+        with sim.like(kind, sim.usage.held + room):
+            yield lambda: sim.usage.calls["mm"] + sim.usage.calls["addmm"]
+        return
+    total, before = torch.cuda.memory_allocated() + room, torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "mem_get_info", lambda device: (total - torch.cuda.memory_reserved(device), total))
+        yield lambda: torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+
+@contextlib.contextmanager
 def placed(model, place):
     """Each place has a cache of its own, or one's measurements would stand in for another's."""
-    capacity = [sim.usage.held + 20 * tensor_bytes(model)] * (place == "large")
-    with pytest.MonkeyPatch.context() as patch, sim.like("mps" if place == "mps" else "cuda", *capacity):
+    room = [20 * tensor_bytes(model)] * (place == "large")
+    with pytest.MonkeyPatch.context() as patch, card("mps" if place == "mps" else "cuda", *room) as work_done:
         patch.setenv("HEADSHEAR_CACHE", f"{os.environ['HEADSHEAR_CACHE']}-{place}")
         if place == "two":
-            yield dispatch_model(model, {name: f"sim:{index}" for name, index in ON_TWO.items()})
+            yield dispatch_model(model, {name: f"{DEVICE}:{index}" for name, index in ON_TWO.items()})
         else:
-            yield model if place == "cpu" else model.to("sim")
-    assert place == "cpu" or sim.usage.calls["mm"] + sim.usage.calls["addmm"]
+            yield model if place == "cpu" else model.to(DEVICE)
+    assert place == "cpu" or work_done()
 
 
 def edited_logits(name, place):
     edits, options = RECIPES[name]
     with placed(gguf_model(), place) as model:
         apply(model, *edits, **{"calibration": hs.Calibration(**TEXT, sampled=0, mix_share=0.0)} | options)
-        assert {parameter.device.type for parameter in model.parameters()} == {"cpu" if place == "cpu" else "sim"}
+        assert {parameter.device.type for parameter in model.parameters()} == {"cpu" if place == "cpu" else DEVICE}
         return logits(model, tokens().to(model.device)).cpu()
 
 
@@ -150,7 +169,7 @@ def test_a_task_gives_the_cpus_scores(name, tasks):
 
     expected = measured("cpu")
     assert expected
-    for place in ("mps", "two"):
+    for place in (WHOLE, *SPLIT):
         assert measured(place) == pytest.approx(expected, rel=1e-3, abs=1e-5), place
 
 
@@ -168,9 +187,9 @@ def test_a_command_writes_and_scores_what_the_cpu_does(flags, tmp_path, monkeypa
     source, found = save_gguf_model(tmp_path / "model"), []
     flags = flags | ({} if "calibration" in flags else {"calibration": "pydoc", "mix_share": 0})
     flags |= {"samples": 2, "seq_len": 16, "tasks": "perplexity", "settings": {"perplexity.samples": 2}}
-    for device in ("cpu", "sim"):
+    for device in ("cpu", DEVICE):
         monkeypatch.setenv("HEADSHEAR_CACHE", str(tmp_path / f"cache-{device}"))
-        with sim.like("cuda"):
+        with card():
             result = hs.compress_model(source, **flags, device=device, output=tmp_path / device)
         found.append(result.scores["KL to the original (pydoc)"].value)
     assert found[1] == pytest.approx(found[0], rel=0.2 if "bits" in flags else 0.01)
@@ -180,8 +199,8 @@ def test_a_command_writes_and_scores_what_the_cpu_does(flags, tmp_path, monkeypa
 
 def test_a_dense_export_of_a_model_on_the_device(tmp_path):
     with placed(tiny_model(), "cuda") as model:
-        hs.export(apply(model, hs.LowRank()), tokenizer=tiny_tokenizer(), device="sim", output=tmp_path / "out")
-        expected = logits(model, tokens().to("sim")).cpu()
+        hs.export(apply(model, hs.LowRank()), tokenizer=tiny_tokenizer(), device=DEVICE, output=tmp_path / "out")
+        expected = logits(model, tokens().to(DEVICE)).cpu()
     assert_close(logits(hs.load(tmp_path / "out", device="cpu")[0]), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -202,11 +221,11 @@ def test_lattices_and_finishing_give_the_cpus_divergence():
             return apply(model, hs.Quantize(types="IQ2_XS")).headshear_history.findings[-1]
 
     expected = found("cpu")
-    for place in ("mps", "large"):
+    for place in (WHOLE, "large"):
         assert found(place)["held_out_kl"] == pytest.approx(expected["held_out_kl"], rel=0.25)
 
 
-@pytest.mark.parametrize(("dtype", "place"), [(torch.bfloat16, "mps"), (torch.float16, "cuda")])
+@pytest.mark.parametrize(("dtype", "place"), [(torch.bfloat16, WHOLE), (torch.float16, "cuda")])
 def test_a_16_bit_checkpoint_computes_in_its_own_type(dtype, place):
     def recovered(where):
         with placed(tiny_model(dtype=dtype), where) as model:
@@ -223,8 +242,8 @@ def test_the_forecast_counts_the_card_and_the_host_apart(tmp_path, monkeypatch):
     source = save_tiny(tmp_path / "model")
 
     def forecast(**flags):
-        with sim.like("cuda"):
-            return hs.compress_model(source, device="sim", dry_run=True, no_eval=True, **flags).results
+        with card():
+            return hs.compress_model(source, device=DEVICE, dry_run=True, no_eval=True, **flags).results
 
     small, large = forecast(batch_size=1), forecast(batch_size=16)
     assert "libraries" in small["host_memory_bytes"].keys() - small["memory_bytes"].keys()
@@ -233,12 +252,14 @@ def test_the_forecast_counts_the_card_and_the_host_apart(tmp_path, monkeypatch):
     assert "of the host's, and 200.0 MB is usable" in forecast()["refusal"]
 
 
+@simulated_only
 def test_a_macs_gpu_and_host_draw_on_one_memory(tmp_path):
     with sim.like("mps"):
         found = hs.compress_model(save_tiny(tmp_path), device="sim", dry_run=True, no_eval=True).results
     assert found["host_memory_bytes"]["what the GPU holds in it"] == sum(found["memory_bytes"].values())
 
 
+@simulated_only
 def test_the_simulated_mac_refuses_to_move_and_widen_at_once():
     with sim.like("mps"), pytest.raises(TypeError, match="float64"):
         torch.ones(2, device="sim").to("cpu", torch.float64)
