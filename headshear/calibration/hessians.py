@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headshear.execution.cpu_kernels import fast_linear
+from headshear.execution.cpu_kernels import add_linear
 from headshear.system import RunError
 from headshear.system.processes import gathered, summed
 
@@ -31,10 +31,10 @@ class Gram:
 
     def add(self, rows: Tensor) -> None:
         columns = rows.to(self.dtype).T.contiguous()
-        step = max(_BLOCK_ROWS, len(columns) // 6)
+        step = max(_BLOCK_ROWS, len(columns) // 12)
         for start in range(0, len(columns), step):
             end = start + step
-            self.lower[start:end, :end] += fast_linear(columns[start:end], columns[:end])
+            add_linear(self.lower[start:end, :end], columns[start:end], columns[:end])
 
     def total(self) -> Tensor:
         """The sum over every process's rows."""

@@ -38,8 +38,14 @@ def _suits_one_thread(inputs: Tensor, weight: Tensor) -> bool:
     return is_plain and weight.numel() >= _FEWEST_WEIGHTS_ALONE and torch.backends.mkldnn.is_available()
 
 
+@functools.cache
+def _has_wide_vectors() -> bool:
+    """On AMD only oneDNN uses AVX-512. Without that, MKL is faster, and three times so for 8,192 inputs."""
+    return bool(torch.cpu.get_capabilities().get("avx512_f"))
+
+
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`, in float32 on a CPU as a 1x1 convolution: that reaches oneDNN, which outruns MKL on AMD."""
+    """`linear`, in float32 on a CPU as a 1x1 convolution: that reaches oneDNN, which can outrun MKL."""
     if _is_emulated(weight):
         return _emulated(fast_linear, weight.dtype, inputs, weight, bias)
     plain = type(weight.data) is Tensor and weight.dtype == inputs.dtype == torch.float32
@@ -47,15 +53,27 @@ def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     rows = inputs.numel() // inputs.shape[-1]
     if plain and reaches_onednn and bias is None and rows in _FEW_ROWS and len(weight) >= _VOCABULARY_ROWS:
         # oneDNN copies its kernel into its own layout on every call, so the few rows take that role.
-        return fast_linear(weight, inputs.reshape(rows, -1)).T.contiguous().view(*inputs.shape[:-1], -1)
-    if not (plain and reaches_onednn) or rows < _FEWEST_ROWS:
-        return functional.linear(inputs, weight, bias)
+        return _convolved(weight, inputs.reshape(rows, -1)).T.contiguous().view(*inputs.shape[:-1], -1)
+    if plain and reaches_onednn and rows >= _FEWEST_ROWS and _has_wide_vectors():
+        return _convolved(inputs, weight, bias)
+    return functional.linear(inputs, weight, bias)
+
+
+def _convolved(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
     convolution = functional.conv2d if torch.get_num_threads() > 1 else torch.mkldnn_convolution
     outputs = convolution(
         image, weight[:, :, None, None], bias, padding=(0, 0), stride=(1, 1), dilation=(1, 1), groups=1
     )
     return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+
+
+def add_linear(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    """In place where that is as fast, since a large product's new pages would each have to be faulted in."""
+    if inputs.dtype == weight.dtype == total.dtype and not (total.is_cpu and _has_wide_vectors()):
+        total.addmm_(inputs, weight.T)
+    else:
+        total += fast_linear(inputs, weight)
 
 
 def tiled_attention(

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import headshear as hs
 from headshear.calibration.decoding import sample_sequences
+from headshear.execution import cpu_kernels
 from headshear.execution import logits as scoring
 from headshear.execution.cpu_kernels import CpuKernels, fast_linear, tiled_attention
 from headshear.system.options import Compute
@@ -102,7 +103,8 @@ def test_a_decoding_steps_attention_is_torchs(mask_heads, native, monkeypatch):
 
 
 @pytest.mark.parametrize("with_gradient", [False, True])
-def test_a_large_linear_on_one_thread_is_linear(with_gradient):
+def test_a_large_linear_on_one_thread_is_linear(with_gradient, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_has_wide_vectors", lambda: True)
     inputs, weight, bias = torch.randn(2, 70, 256, requires_grad=with_gradient), torch.randn(256, 256), torch.randn(256)
     found = fast_linear(inputs, weight, bias)
     assert_close(found, functional.linear(inputs, weight, bias), atol=1e-4, rtol=1e-4)
@@ -111,6 +113,7 @@ def test_a_large_linear_on_one_thread_is_linear(with_gradient):
 
 def test_linear_as_a_convolution_is_linear(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(cpu_kernels, "_has_wide_vectors", lambda: True)
     inputs, weight, bias = torch.randn(3, 70, 9), torch.randn(5, 9), torch.randn(5)
     assert_close(fast_linear(inputs, weight, bias), functional.linear(inputs, weight, bias))
     vocabulary = torch.randn(2**14, 9)
