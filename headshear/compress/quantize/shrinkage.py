@@ -21,11 +21,21 @@ _USUAL = 0.15
 _OF_THE_MEAN = 0.05
 # Evenly spaced columns have the same best shrinkage as all of them.
 TRIED_COLUMNS, _PROBES = 1024, 64
+_STRIP = 1024
 
 
 def _picked(values: Tensor, order: Tensor) -> Tensor:
     """The columns [matrices, any] of values [matrices, rows, columns]."""
     return values.gather(2, order[:, None].expand(-1, values.shape[1], -1))
+
+
+def add_products(sums: Tensor, rows: Tensor) -> Tensor:
+    """Adds rowsᵀ rows to symmetric `sums`, for little over half the work."""
+    for start in range(0, sums.shape[1], _STRIP):
+        strip = slice(start, end := start + _STRIP)
+        sums[:, strip, :end].baddbmm_(rows[..., strip].mT, rows[..., :end])
+        sums[:, :start, strip] = sums[:, strip, :start].mT
+    return sums
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,5 @@ class Factor:
         whole, shrinkage = self, self.shrinkage()
         if held_share is not None:
             share = held_share[:, None, None]
-            rows = self.held * share.sqrt()
-            whole = Factor((self.fitted * (1 - share)).baddbmm_(rows.mT, rows), self.exact, self.held)
+            whole = Factor(add_products(self.fitted * (1 - share), self.held * share.sqrt()), self.exact, self.held)
         return whole._root(shrinkage, nested_order(whole._diagonal() + self.exact.square().sum(1), runs))

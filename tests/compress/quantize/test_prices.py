@@ -9,7 +9,7 @@ from headshear.calibration.passes import CalibrationPass
 from headshear.calibration.sequences import held_mask
 from headshear.compress.quantize.batches import Batch
 from headshear.compress.quantize.hessians import Measured
-from headshear.compress.quantize.shrinkage import Factor
+from headshear.compress.quantize.shrinkage import Factor, add_products
 from headshear.system import Compute
 
 from support import BLOCK_TYPES, tiny_model, tokens
@@ -95,3 +95,10 @@ def test_feedback_does_not_hurt_where_correlations_are_noise_and_helps_where_the
 )
 def test_a_few_sequences_spread_over_the_text_are_held_out(count, length, held):
     assert held_mask(count, length).nonzero().flatten().tolist() == held
+
+
+@pytest.mark.parametrize("width", [7, 1024, 2100])
+def test_products_added_in_strips_are_the_whole_products(width):
+    first, second = torch.randn(2, 2, 5, width, generator=torch.Generator().manual_seed(0))
+    both = torch.cat([first, second], 1)
+    torch.testing.assert_close(add_products(first.mT @ first, second), both.mT @ both)
