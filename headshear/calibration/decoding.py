@@ -13,8 +13,9 @@ from headshear.execution.key_values import key_value_cache, next_logits
 from headshear.execution.logits import require_finite, sample_rows
 from headshear.execution.precision import generates_resident, generating, pick_dtype
 from headshear.models import Model, Tokenizer, dimensions, kv_bytes_per_token
+from headshear.models.costs import tensor_bytes
 from headshear.system import Compute, InputError, Step, begin_step, track, warn
-from headshear.system.capacity import block_bytes
+from headshear.system.capacity import block_bytes, total_memory
 from headshear.system.devices import is_accelerator
 from headshear.system.processes import gathered, own
 
@@ -77,15 +78,21 @@ def prose_openers(tokenizer: Tokenizer) -> Sequence[str]:
     return _PROSE if is_chat_model(tokenizer) else [""]
 
 
-def sampling_bytes(device: torch.device) -> int:
-    """The most that the KV cache takes while sampling."""
-    return 9 * block_bytes(device) // 4 if is_accelerator(device) else _CPU_KEY_VALUE_BYTES
+def sampling_bytes(model: Model, device: torch.device) -> int:
+    """The most that the KV cache takes while sampling. Each step reads every weight, so more weights want more rows."""
+    if is_accelerator(device):
+        return 9 * block_bytes(device) // 4
+    return max(_CPU_KEY_VALUE_BYTES, min(tensor_bytes(model), total_memory(device) // 6))
+
+
+def samples_at_once(model: Model, device: torch.device, dtype: torch.dtype, steps: int) -> int:
+    return max(1, min(128, sampling_bytes(model, device) // (steps * kv_bytes_per_token(model, dtype))))
 
 
 def sample_scripts(model: Model, scripts: Sequence[Script], steps: int, compute: Compute) -> Tensor:
     """Samples [scripts, steps + 1]. Given tokens are read a step at a time too, so that no row needs padding."""
     rows, dtype = len(scripts), pick_dtype(model, compute)
-    batch = max(1, min(128, sampling_bytes(model.device) // (steps * kv_bytes_per_token(model, dtype))))
+    batch = samples_at_once(model, model.device, dtype, steps)
     noise = torch.rand(rows, steps, generator=torch.Generator().manual_seed(compute.seed))
     writers = [_followed(script) for script in scripts]
     written = [[next(writer)] for writer in writers]

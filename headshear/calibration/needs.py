@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from headshear.calibration.decoding import LONGEST_SAMPLE, sampling_bytes
+from headshear.calibration.decoding import LONGEST_SAMPLE, samples_at_once, sampling_bytes
 from headshear.calibration.hessians import FOLDED_SHARE
 from headshear.calibration.options import Calibration, added_sequences
 from headshear.data.sources import SAMPLED
@@ -22,12 +22,13 @@ def shapes_of(load: Workload, parts: Sequence[str]) -> list[Shape]:
 def sampling_needs(load: Workload, count: int, length: int) -> tuple[dict[str, int], dict[Hashable, Work]]:
     """The memory and the work of `count` sequences, which may be none."""
     steps, per_token = min(length, LONGEST_SAMPLE), kv_bytes_per_token(load.model, load.dtype)
-    memory = min(sampling_bytes(load.device), per_token * length * count) + 3 * load.logits(32) + load.whole_cast()
+    memory = min(sampling_bytes(load.model, load.device), per_token * length * count)
+    memory += 3 * load.logits(32) + load.whole_cast()
     if load.streamed:
         layers = load.in_layers * load.dtype.itemsize
         has_room = load.weights() + layers + 4 * block_bytes(load.device) <= usable_memory(load.device)
         memory += layers if has_room and not load.on_host else load.one_layer()
-    at_once = max(1, min(128, sampling_bytes(load.device) // (steps * per_token)))
+    at_once = samples_at_once(load.model, load.device, load.dtype, steps)
     work = load.decoding(count * -(-length // steps), steps, at_once)
     return ({"sampling": memory}, {Step.SAMPLING: work}) if count else ({}, {})
 

@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
+from transformers import LlamaConfig
 
 import headshear as hs
-from headshear.calibration.decoding import sample_sequences
+from headshear.calibration.decoding import sample_sequences, samples_at_once
 from headshear.execution import cpu_kernels
 from headshear.execution import logits as scoring
 from headshear.execution.cpu_kernels import CpuKernels, fast_linear, tiled_attention
+from headshear.models.changes.skeletons import skeleton
 from headshear.system.options import Compute
 
 from support import FAMILIES, logits, prose, tiny_model, tiny_tokenizer, tokens
@@ -68,6 +70,14 @@ def test_sampled_text_follows_the_uncached_model(family):
     noise = torch.rand(3, 12, generator=torch.Generator().manual_seed(4))
     cumulative = logits(model, functional.pad(windows, (1, -1))).softmax(-1).cumsum(-1)
     assert torch.equal((cumulative < noise[..., None]).sum(-1), windows)
+
+
+@pytest.mark.parametrize(("gigabytes", "rows"), [(4, 10), (12, 19), (64, 34)])
+def test_more_weights_are_sampled_in_more_rows_as_memory_allows(gigabytes, rows, monkeypatch):
+    monkeypatch.setenv("HEADSHEAR_MEMORY_GB", str(gigabytes))
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+    model = skeleton(LlamaConfig(**sizes, vocab_size=49152, tie_word_embeddings=True, dtype="bfloat16"))
+    assert samples_at_once(model, torch.device("cpu"), torch.float32, 256) == rows
 
 
 def test_a_chat_models_own_text_opens_as_prose_does():
