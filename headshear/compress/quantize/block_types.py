@@ -13,7 +13,7 @@ _SHORT, _PAST = 1.2, 1.0
 # On a fine grid it may fall short by this share of the range, which costs little and gives more roundings to pick from.
 _SHORT_SHARE = 0.08
 # Error feedback widens the later groups, so a block's own scale leaves them room.
-_HEADROOM = 1.1
+HEADROOM = 1.1
 _GOLDEN = (5**0.5 - 1) / 2
 _HALF = torch.finfo(torch.float16)
 
@@ -131,7 +131,7 @@ class BlockType:
 
         def largest(values: Tensor) -> Tensor:
             found = values.view(-1, self.block // self.group, columns.shape[1]).abs().amax(1)
-            return self.as_stored((found * _HEADROOM / most).clamp_min(2**-24))
+            return self.as_stored((found * HEADROOM / most).clamp_min(2**-24))
 
         return SuperScales(*ideal).map(largest)
 

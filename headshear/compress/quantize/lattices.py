@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from headshear.compress.quantize.block_types import BlockType, SuperScales
+from headshear.compress.quantize.block_types import HEADROOM, BlockType, SuperScales
 
 _CELLS_AT_ONCE = 4096
 # The scales that are tried for a group are the storable ones next to its ideal, and more than these gain little.
@@ -81,9 +81,19 @@ class LatticeType(BlockType):
             best = _first_least(losses)[:, None].expand(-1, len(places), -1, -1)
             levels.copy_(points.gather(2, best)[:, :, 0])
 
+    def _usual(self, groups: Tensor) -> Tensor:
+        """The scale for weights of a bell curve, from a power between their mean square and their largest."""
+        return groups.square().square().mean(-2, keepdim=True).div(2.7).sqrt().sqrt() / self.book.size
+
+    def _reaching(self, groups: Tensor) -> Tensor:
+        """The scale that clips no weight. Feedback makes up for a clipped outlier only on text like the calibration's.
+
+        Types without signs have three levels, and always clip.
+        """
+        return groups.abs().amax(-2, keepdim=True) * (bool(self.signs) / self.levels[-1])
+
     def _ideal(self, groups: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
-        """From a power between the mean square and the largest weight, which a scale must also reach."""
-        return groups.square().square().mean(-2, keepdim=True).div(2.7).sqrt().sqrt() / self.book.size, None
+        return self._usual(groups).maximum(self._reaching(groups) / HEADROOM), None
 
     def super_scales(self, columns: Tensor) -> SuperScales | None:
         found = super().super_scales(columns)
@@ -93,9 +103,11 @@ class LatticeType(BlockType):
         assert supers is not None
         assert self.sub_scales is not None
         count, top = min(count, _MOST_TRIES), self.sub_scales[1] // 2
-        middle = (self._ideal(groups, 1)[0] / supers.scales - 1) / 2
+        middle, reaching = ((own / supers.scales - 1) / 2 for own in (self._usual(groups), self._reaching(groups)))
         first = (middle - (count - 1) / 2).round_().clamp_(0, top + 1 - count)
-        scales = (2 * (first + torch.arange(count, device=groups.device)[:, None]) + 1) * supers.scales
+        steps = first + torch.arange(count, device=groups.device)[:, None]
+        steps[:, -1:].clamp_(min=reaching.round_().clamp_(max=top))
+        scales = (2 * steps + 1) * supers.scales
         if not self.shift:
             return scales, None
         return scales.repeat(1, 2, 1), torch.cat([scales, -scales], 1) * self.shift

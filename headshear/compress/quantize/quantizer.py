@@ -33,7 +33,7 @@ from headshear.system.disk_cache.mapped import release, stored_all, trim_heap
 from headshear.system.processes import count, gathered, own
 
 # Raise it whenever the same Hessians would give another rounding.
-_VERSION = 5
+_VERSION = 6
 # An error is estimated from one row in this many, within these limits. An expert is one of many, and needs fewer.
 _SAMPLED_EVERY, FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_OF_AN_EXPERT = 128, 48, 384, 8
 # What a weight of an extra is taken to cost, over a typical measured one in the same type: half a bit.

@@ -183,6 +183,16 @@ def test_feedback_by_vector_lowers_the_error_and_packs_as_gguf_reads_it(kind):
     assert torch.equal(torch.from_numpy(theirs), ours.values())
 
 
+@pytest.mark.parametrize("name", [name for name, kind in BLOCK_TYPES.items() if kind.bits > 2])
+def test_an_outlier_that_matters_is_not_clipped(name):
+    """Feedback would make up for it with other weights, which then ruin tokens that calibration did not see."""
+    weight, powers = problem(64, 256)[0], torch.ones(256).double()
+    weight[:, 5], powers[5] = 1.5 * weight[:, 5].sign(), 100
+    hessian = Hessian(powers.diag(), torch.eye(64).double())
+    found = rounded(weight, hessian, BLOCK_TYPES[name], by_row=False, tries=16).values()
+    assert (found[:, 5] / weight[:, 5]).mean() == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_S", "IQ4_NL"])
 def test_matrices_that_are_rounded_together_come_out_as_each_does_alone(name):
     kind, problems = BLOCK_TYPES[name], [problem(16, 256, seed) for seed in range(3)]
