@@ -130,6 +130,12 @@ class OutputLayer:
         logits = logits if self.bias is None else logits + self.bias[tokens]
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
+    def state_gradient(self, gradient: Tensor) -> Tensor:
+        """The gradient at the states, given that [rows, vocabulary] at the logits before any cap."""
+        size = CPU_TILE_TOKENS if self.streamed_as else len(self.weight)
+        tiles = zip(gradient.to(self.dtype).split(size, -1), self.weight.split(size), strict=True)
+        return torch.stack([(part @ tile.to(self.dtype)).float() for part, tile in tiles]).sum(0)
+
     def of_tokens(self, tokens: Tensor) -> "OutputLayer":
         """The layer for these tokens alone, in float32 on the CPU."""
         bias = None if self.bias is None else self.bias[tokens].cpu()

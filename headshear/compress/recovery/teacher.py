@@ -78,5 +78,5 @@ def divergence_and_gradient(
         total += float(divergence_terms(wanted, theirs, ours).sum())
         if head.softcap is not None:
             errors *= 1 - (logits / head.softcap) ** 2
-        gradient[rows] = errors.to(head.dtype) @ head.weight
+        gradient[rows] = head.state_gradient(errors)
     return total / len(hidden), gradient / len(hidden)

@@ -209,6 +209,18 @@ def test_finishing_a_layer_at_a_time_gives_the_same_factors(cache, monkeypatch):
     assert_close(*map(logits, results), atol=1e-2, rtol=0)
 
 
+def test_a_large_16_bit_model_is_finished_in_float32_as_a_small_one_is(cache, monkeypatch):
+    """Its output layer is cast a tile at a time."""
+    results = []
+    for share in (1.0, 0.0):
+        monkeypatch.setattr("headshear.system.disk_cache.mapped._LARGE_SHARE", share)
+        monkeypatch.setattr("headshear.execution.readout.CPU_TILE_TOKENS", 150)
+        monkeypatch.setattr(finishing, "_VERSION", f"large from {share}")
+        results.append(found(apply(wide_model().bfloat16(), hs.Quantize(types="Q2_K"), dtype="float32")))
+    assert results[1]["held_out_kl"] < results[1]["held_out_kl_before_finishing"]
+    assert results[1]["held_out_kl"] == pytest.approx(results[0]["held_out_kl"], rel=0.01)
+
+
 def test_experts_take_lattice_types_in_llama_cpp(tmp_path):
     sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
     model = apply(gguf_model("qwen3_moe", **sizes), hs.Quantize(types="IQ2_S"))
