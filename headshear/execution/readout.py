@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from headshear.models import Model
 from headshear.models.describing.behaviour import differs
@@ -117,10 +118,10 @@ class OutputLayer:
 
     def _product(self, hidden: Tensor, weight: Tensor) -> Tensor:
         if self.streamed_as is None:
-            return torch.nn.functional.linear(hidden, weight).float()
+            return linear(hidden, weight).float()
         logits = hidden.new_empty(*hidden.shape[:-1], len(weight), dtype=torch.float32)
         for tile, part in zip(weight.split(CPU_TILE_TOKENS), logits.split(CPU_TILE_TOKENS, -1), strict=True):
-            part.copy_(torch.nn.functional.linear(hidden, tile.to(self.dtype)))
+            part.copy_(linear(hidden, tile.to(self.dtype)))
             if weight.is_cpu:
                 release()
         return logits
@@ -134,7 +135,7 @@ class OutputLayer:
         """The gradient at the states, given that [rows, vocabulary] at the logits before any cap."""
         size = CPU_TILE_TOKENS if self.streamed_as else len(self.weight)
         tiles = zip(gradient.to(self.dtype).split(size, -1), self.weight.split(size), strict=True)
-        return torch.stack([(part @ tile.to(self.dtype)).float() for part, tile in tiles]).sum(0)
+        return torch.stack([linear(part, tile.to(self.dtype).T).float() for part, tile in tiles]).sum(0)
 
     def of_tokens(self, tokens: Tensor) -> "OutputLayer":
         """The layer for these tokens alone, in float32 on the CPU."""

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from headshear.calibration.passes import CalibrationPass
 from headshear.execution.logits import OutputLayer, require_finite
 from headshear.execution.observing import AttentionView, observing
-from headshear.execution.readout import CPU_TILE_TOKENS
 from headshear.models import Layer, Model
 from headshear.models.anatomy import attention_layers, shares_keys
 from headshear.system import Compute
@@ -29,8 +27,7 @@ def loss_gradient(head: OutputLayer, hidden: Tensor, labels: Tensor) -> Tensor:
         slopes = logits.softmax(-1).scatter_add_(1, labels[rows, None], logits.new_full((len(logits), 1), -1))
         if head.softcap is not None:
             slopes *= 1 - (logits / head.softcap) ** 2
-        tiles = zip(slopes.split(CPU_TILE_TOKENS, 1), head.weight.split(CPU_TILE_TOKENS), strict=True)
-        gradient[rows] = torch.stack([linear(p.to(head.dtype), w.to(head.dtype).T).float() for p, w in tiles]).sum(0)
+        gradient[rows] = head.state_gradient(slopes)
     return gradient
 
 
