@@ -91,10 +91,10 @@ GGUF_TYPES: tuple[BlockType, ...] = (
     GgufType("Q8_0", 32, 34, signed(8)[1:], 32),
 )
 # Picoseconds for each weight, from benchmarks/speed/type_speeds.py. Only their ratios count.
-# Those differ twofold between CPUs, so each is the geometric mean of an AVX2 EPYC's and an AMX Xeon's.
+# They are an AVX2 EPYC's. With AMX, Q8_0 outruns narrower types, which it cannot wherever memory sets the pace.
 DECODING_SECONDS: dict[str | None, float] = {
-    **{"IQ1_S": 135, "IQ1_M": 139, "IQ2_XXS": 150, "IQ2_XS": 167, "IQ2_S": 169, "IQ3_XXS": 203, "IQ3_S": 270},
-    **{"Q2_K": 75, "Q3_K": 100, "IQ4_XS": 101, "Q4_K": 100, "IQ4_NL": 96, "Q4_0": 62, "Q5_K": 144, "Q5_0": 154},
-    **{"Q5_1": 159, "Q6_K": 149, "Q8_0": 118},
-    None: 273,
+    **{"IQ1_S": 80, "IQ1_M": 86, "IQ2_XXS": 85, "IQ2_XS": 91, "IQ2_S": 80, "IQ3_XXS": 115, "IQ3_S": 142},
+    **{"Q2_K": 36, "Q3_K": 49, "IQ4_XS": 55, "Q4_K": 44, "IQ4_NL": 45, "Q4_0": 46, "Q5_K": 61, "Q5_0": 73},
+    **{"Q5_1": 71, "Q6_K": 61, "Q8_0": 69},
+    None: 114,
 }
