@@ -11,7 +11,7 @@ from headshear.models import Model
 from headshear.models.description import chosen_experts
 
 # The share by which the error may exceed the least, for faster decoding.
-TOLERANCES = {"quality": 0.03, "speed": 0.22}
+TOLERANCES = {"quality": 0.03, "speed": 0.25}
 # And for types that more runtimes take.
 _FOR_PORTABLE = 0.25
 _HALVINGS = 8
