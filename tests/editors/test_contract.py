@@ -272,9 +272,10 @@ def test_a_buffer_that_a_parent_module_fills_is_filled_on_loading(tmp_path):
 
 
 def test_two_threads_give_one_threads_model(tmp_path, monkeypatch):
-    """Only with several threads do float32 products take the convolution route, as they do for users."""
+    """Only with several threads do float32 products take the convolution route, as they do with AVX-512."""
     convolve, made = Mock(wraps=torch.nn.functional.conv2d), []
     monkeypatch.setattr(torch.nn.functional, "conv2d", convolve)
+    monkeypatch.setattr("headshear.execution.cpu_kernels._has_wide_vectors", lambda: True)
     try:
         for threads in (1, 2):
             assert not convolve.called
