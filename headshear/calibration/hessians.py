@@ -10,7 +10,8 @@ from headshear.execution.cpu_kernels import add_linear
 from headshear.system import RunError
 from headshear.system.processes import gathered, summed
 
-_BLOCK_ROWS = 192
+# A strip of products is a multiple of this high. At an odd height, a CPU's kernels are a third slower.
+_STRIP_UNIT, _LEAST_STRIP = 64, 192
 _STRIPS = 8
 FOLDED_SHARE = (1 + 1 / _STRIPS) / 2
 
@@ -23,6 +24,21 @@ def gram_dtype(computed_in: torch.dtype, is_shrunk: bool = True) -> torch.dtype:
     return computed_in if is_shrunk and computed_in == torch.bfloat16 else torch.float32
 
 
+def lower_strips(width: int) -> list[slice]:
+    """Rows of a symmetric matrix. Computing each only as far as the diagonal takes little over half the work."""
+    step = max(_LEAST_STRIP, width // 12 // _STRIP_UNIT * _STRIP_UNIT)
+    return [slice(start, start + step) for start in range(0, width, step)]
+
+
+def mirror_lower(sums: Tensor) -> Tensor:
+    """Makes matrices [..., width, width] symmetric in place."""
+    for strip in lower_strips(sums.shape[-1]):
+        corner = sums[..., strip, strip]
+        corner.copy_(corner.tril() + corner.tril(-1).mT)
+        sums[..., : strip.start, strip] = sums[..., strip, : strip.start].mT
+    return sums
+
+
 class Gram:
     """A running sum in float32 of xᵀx over rows x. Only the lower blocks are computed, each batch's in `dtype`."""
 
@@ -31,15 +47,12 @@ class Gram:
 
     def add(self, rows: Tensor) -> None:
         columns = rows.to(self.dtype).T.contiguous()
-        step = max(_BLOCK_ROWS, len(columns) // 12)
-        for start in range(0, len(columns), step):
-            end = start + step
-            add_linear(self.lower[start:end, :end], columns[start:end], columns[:end])
+        for strip in lower_strips(len(columns)):
+            add_linear(self.lower[strip, : strip.stop], columns[strip], columns[: strip.stop])
 
     def total(self) -> Tensor:
         """The sum over every process's rows."""
-        lower = summed(self.lower)
-        return lower.tril().add_(lower.tril(-1).T)
+        return mirror_lower(summed(self.lower))
 
 
 def folded(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -40,8 +40,8 @@ def _gap(found: Tensor, wanted: Tensor) -> float:
 
 
 @torch.no_grad()
-def require_same_logits(model: Model, tokens: list[int], theirs: np.ndarray, runtime: str, block: int | None) -> float:
-    """How far apart they are. A runtime may round activations to 8 bits, in blocks of that size.
+def require_same_logits(model: Model, tokens: list[int], theirs: np.ndarray, runtime: str, block: int | None) -> str:
+    """How near they are, in words. A runtime may round activations to 8 bits, in blocks of that size.
 
     Models differ widely in how they amplify that, so it is measured too.
     """
@@ -53,4 +53,4 @@ def require_same_logits(model: Model, tokens: list[int], theirs: np.ndarray, run
         limit = _LEAST_LIMIT + _NOISE_TIMES * _gap(_logits(model, tokens), ours)
     if not (gap := _gap(torch.from_numpy(theirs).float().view(len(tokens), -1)[:-1], ours)) <= limit:
         raise RunError(f"The logits in {runtime} are {gap:.1%} off headshear's, and rounding explains {limit:.1%}.")
-    return gap
+    return f"within {max(gap, 0.001):.1%}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headshear.calibration.hessians import Gram, cholesky, damped, gram_dtype
-from headshear.execution.cpu_kernels import fast_linear
+from headshear.execution.cpu_kernels import add_linear, fast_linear
 from headshear.execution.logits import require_finite
 from headshear.execution.precision import batches, pick_dtype
 from headshear.execution.walker import LayerWalker, States, listening
@@ -47,7 +47,7 @@ class RidgeFit:
         rows, wanted = (values[:, 1:].flatten(0, 1).to(self.gram.dtype).T.contiguous() for values in (active, missing))
         self.gram.add(rows.T)
         self.tokens += weights.numel()
-        self.cross += fast_linear(rows, wanted)
+        add_linear(self.cross, rows, wanted)
         self.sinks.append((active[:, 0].cpu().double(), missing[:, 0].cpu().double()))
 
     def solve(self) -> Tensor:

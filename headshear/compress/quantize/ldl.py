@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headshear.calibration.hessians import cholesky
+from headshear.calibration.hessians import cholesky, lower_strips
 
 
 def nested_order(powers: Tensor, sizes: Iterable[int]) -> Tensor:
@@ -73,8 +73,14 @@ class Root:
 
     def costs(self) -> Tensor:
         """What a unit of error costs in each column, in their own order, once the others have made up for it."""
-        inverse = torch.cholesky_inverse(self.upper.flip(1, 2)).diagonal(0, 1, 2).flip(1)
-        return (1 / inverse).gather(1, self.order.argsort(1))
+        # The diagonal of the Hessian's inverse is the squared norms of the columns of the root's, which is triangular.
+        squares = []
+        for strip in lower_strips(self.upper.shape[1]):
+            corner = self.upper[:, : strip.stop, : strip.stop]
+            places = torch.arange(corner.shape[1], device=corner.device)
+            units = (places[:, None] == places[strip]).to(corner)
+            squares.append(torch.linalg.solve_triangular(corner, units, upper=True).square_().sum(1))
+        return (1 / torch.cat(squares, 1)).gather(1, self.order.argsort(1))
 
     def scaled(self, scales: Tensor) -> "Root":
         """The root for a weight whose columns, or rows, are multiplied by these."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headshear.calibration.hessians import lower_strips, mirror_lower
 from headshear.compress.quantize.ldl import Root, nested_order
 
 # Multiples of the diagonal. Under the last, feedback is all but off.
@@ -21,7 +22,6 @@ _USUAL = 0.15
 _OF_THE_MEAN = 0.05
 # Evenly spaced columns have the same best shrinkage as all of them.
 TRIED_COLUMNS, _PROBES = 1024, 64
-_STRIP = 1024
 
 
 def _picked(values: Tensor, order: Tensor) -> Tensor:
@@ -30,12 +30,10 @@ def _picked(values: Tensor, order: Tensor) -> Tensor:
 
 
 def add_products(sums: Tensor, rows: Tensor) -> Tensor:
-    """Adds rowsᵀ rows to symmetric `sums`, for little over half the work."""
-    for start in range(0, sums.shape[1], _STRIP):
-        strip = slice(start, end := start + _STRIP)
-        sums[:, strip, :end].baddbmm_(rows[..., strip].mT, rows[..., :end])
-        sums[:, :start, strip] = sums[:, strip, :start].mT
-    return sums
+    """Adds rowsᵀ rows to symmetric `sums`."""
+    for strip in lower_strips(sums.shape[1]):
+        sums[:, strip, : strip.stop].baddbmm_(rows[..., strip].mT, rows[..., : strip.stop])
+    return mirror_lower(sums)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from headshear.compress.quantize.matrices import EXTRA
 from headshear.compress.quantize.quantizer import Quantizer
 from headshear.compress.quantize.result import QuantizedModel
 from headshear.compress.quantize.storage import Storage, Types, weights_in
+from headshear.execution.logits import is_finite
 from headshear.models import Model
 from headshear.models.experts import as_parameter
 from headshear.system import InputError, RunError, warn
@@ -19,7 +20,7 @@ from headshear.system.disk_cache.mapped import release, stored
 def require_finite_weights(model: Model) -> None:
     """Calibration passes over a NaN that no token reaches, and rounding would not."""
     for name, values in model.named_parameters():
-        if values.numel() and not all(end.isfinite() for end in values.detach().aminmax()):
+        if not is_finite(values):
             row = int(values.isfinite().logical_not().nonzero()[0, 0])
             raise InputError(
                 f"row {row:,} of {name} holds NaN or infinite values. Mend it, or make them zero.", "model"

@@ -42,7 +42,7 @@ def _check_tokens(file: GgufFile, tokenizer: Tokenizer, text: str, what: str) ->
         raise RunError(f"llama.cpp splits {what} into other tokens than the model's tokenizer: {found}, not {wanted}.")
 
 
-def _check_logits(file: GgufFile, model: Model, tokenizer: Tokenizer) -> float:
+def _check_logits(file: GgufFile, model: Model, tokenizer: Tokenizer) -> str:
     with scratch_folder() as folder:
         options = "-p", SHORT_TEXT, "--output", folder / "results.gguf", "-fa", "off"
         programs.run("llama-results", "-m", file.path, *options, *_PLAINLY, *programs.threads())
@@ -77,12 +77,11 @@ def checked(path: Path, model: Model, tokenizer: Tokenizer) -> str:
     try:
         _check_tokens(file, tokenizer, AWKWARD, "a text")
         _check_tokens(file, tokenizer, prompt, "a chat prompt")
-        gap = _check_logits(file, model, tokenizer)
+        nearness = _check_logits(file, model, tokenizer)
         _check_stop(file, tokenizer, prompt)
     except RunError as error:
         raise RunError(
             f"{path.name} failed its check in llama.cpp {build}. {error} Try a newer llama.cpp, of the converter's "
             "version if you used one. To go without the check, take llama.cpp off the PATH."
         ) from None
-    bound = max(gap, 0.001)
-    return f"Checked in llama.cpp {build}: the tokens are the same, the logits within {bound:.1%}, and an answer stops."
+    return f"Checked in llama.cpp {build}: the tokens are the same, the logits {nearness}, and an answer stops."

@@ -73,8 +73,8 @@ class Mlx(Format):
             logits = np.array(theirs(mx.array([tokens])))
         except Exception as error:  # mlx-lm has no errors of its own.
             raise RunError(f"mlx-lm cannot run the folder ({first_line(error)}). Upgrade it.") from None
-        gap = require_same_logits(model, tokens, logits, "mlx-lm", None)
-        return f"Checked in mlx-lm {mlx_lm.__version__}: the logits are within {max(gap, 0.001):.1%}."
+        nearness = require_same_logits(model, tokens, logits, "mlx-lm", None)
+        return f"Checked in mlx-lm {mlx_lm.__version__}: the logits are {nearness}."
 
     @classmethod
     def card_text(cls, place: Place, size: dict[str, Any], is_stock: bool) -> str:
