@@ -39,7 +39,7 @@ def _suits_one_thread(inputs: Tensor, weight: Tensor) -> bool:
 
 
 @functools.cache
-def _has_wide_vectors() -> bool:
+def has_wide_vectors() -> bool:
     """On AMD only oneDNN uses AVX-512. Without that, MKL is faster, and three times so for 8,192 inputs."""
     return bool(torch.cpu.get_capabilities().get("avx512_f"))
 
@@ -54,7 +54,7 @@ def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     if plain and reaches_onednn and bias is None and rows in _FEW_ROWS and len(weight) >= _VOCABULARY_ROWS:
         # oneDNN copies its kernel into its own layout on every call, so the few rows take that role.
         return _convolved(weight, inputs.reshape(rows, -1)).T.contiguous().view(*inputs.shape[:-1], -1)
-    if plain and reaches_onednn and rows >= _FEWEST_ROWS and _has_wide_vectors():
+    if plain and reaches_onednn and rows >= _FEWEST_ROWS and has_wide_vectors():
         return _convolved(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
@@ -70,7 +70,7 @@ def _convolved(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 def add_linear(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
     """In place where that is as fast, since a large product's new pages would each have to be faulted in."""
-    if inputs.dtype == weight.dtype == total.dtype and not (total.is_cpu and _has_wide_vectors()):
+    if inputs.dtype == weight.dtype == total.dtype and not (total.is_cpu and has_wide_vectors()):
         total.addmm_(inputs, weight.T)
     else:
         total += fast_linear(inputs, weight)

@@ -275,7 +275,7 @@ def test_two_threads_give_one_threads_model(tmp_path, monkeypatch):
     """Only with several threads do float32 products take the convolution route, as they do with AVX-512."""
     convolve, made = Mock(wraps=torch.nn.functional.conv2d), []
     monkeypatch.setattr(torch.nn.functional, "conv2d", convolve)
-    monkeypatch.setattr("headshear.execution.cpu_kernels._has_wide_vectors", lambda: True)
+    monkeypatch.setattr("headshear.execution.cpu_kernels.has_wide_vectors", lambda: True)
     try:
         for threads in (1, 2):
             assert not convolve.called

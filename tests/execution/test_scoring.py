@@ -15,6 +15,7 @@ from headshear.calibration.decoding import sample_sequences, samples_at_once
 from headshear.execution import cpu_kernels
 from headshear.execution import logits as scoring
 from headshear.execution.cpu_kernels import CpuKernels, fast_linear, tiled_attention
+from headshear.execution.logits import is_finite
 from headshear.models.changes.skeletons import skeleton
 from headshear.system.options import Compute
 
@@ -114,7 +115,7 @@ def test_a_decoding_steps_attention_is_torchs(mask_heads, native, monkeypatch):
 
 @pytest.mark.parametrize("with_gradient", [False, True])
 def test_a_large_linear_on_one_thread_is_linear(with_gradient, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_has_wide_vectors", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "has_wide_vectors", lambda: True)
     inputs, weight, bias = torch.randn(2, 70, 256, requires_grad=with_gradient), torch.randn(256, 256), torch.randn(256)
     found = fast_linear(inputs, weight, bias)
     assert_close(found, functional.linear(inputs, weight, bias), atol=1e-4, rtol=1e-4)
@@ -123,8 +124,17 @@ def test_a_large_linear_on_one_thread_is_linear(with_gradient, monkeypatch):
 
 def test_linear_as_a_convolution_is_linear(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(cpu_kernels, "_has_wide_vectors", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "has_wide_vectors", lambda: True)
     inputs, weight, bias = torch.randn(3, 70, 9), torch.randn(5, 9), torch.randn(5)
     assert_close(fast_linear(inputs, weight, bias), functional.linear(inputs, weight, bias))
     vocabulary = torch.randn(2**14, 9)
     assert_close(fast_linear(inputs, vocabulary), functional.linear(inputs, vocabulary))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_one_value_that_is_not_finite_is_found_anywhere(dtype, bad):
+    assert is_finite(torch.ones(1001, dtype=dtype))
+    assert is_finite(torch.ones(0, dtype=dtype))
+    for place in (0, 1, 500, 1000):
+        assert not is_finite(torch.ones(1001, dtype=dtype).index_fill(0, torch.tensor(place), bad))

@@ -13,12 +13,18 @@ from headshear.system.capacity import block_bytes
 from headshear.system.devices import is_accelerator
 
 TRIES = 16
+# A type with offsets has pairs to search, and tries this many times as often.
+_WITH_OFFSETS, _MOST_TRIES = 3, 64
 # A few tokens bear most of an embedding's error, so its rows get fewer tries past these places, by weight.
-_EMBEDDING_TRIES = {0: 64, 1536: 16, 6144: 8}
+_EMBEDDING_TRIES = {0: _MOST_TRIES, 1536: 16, 6144: 8}
 # A CPU gains nothing from more rows of one matrix than the first of these, or of a whole batch than the second.
 _CPU_OWN_ROWS, _CPU_ROWS, _CPU_BYTES = 4096, 16384, 2**27
 # What a row of a tile takes under all its tries.
-_TILE_BYTES = 4 * 32 * 64
+_TILE_BYTES = 4 * 32 * _MOST_TRIES
+
+
+def _tries(kind: BlockType, usual: int) -> int:
+    return min(_MOST_TRIES, _WITH_OFFSETS * usual) if kind.has_offset else usual
 
 
 def rows_at_once(columns: int, device: torch.device) -> int:
@@ -62,7 +68,8 @@ class Batch:
         places = torch.searchsorted(sums, (torch.arange(count) + 0.5) / count * sums[:, -1:])
         values = self._rows_at(places.clamp_max(sums.shape[1] - 1))
         prices = prices.to(values) * self.row_weights.sum(1, keepdim=True).to(values)
-        return [float((residuals(values, kind, self.columns, TRIES).square().mean(1) * prices).sum()) for kind in kinds]
+        each = (residuals(values, kind, self.columns, _tries(kind, TRIES)) for kind in kinds)
+        return [float((found.square().mean(1) * prices).sum()) for found in each]
 
     def rounded(self, kind: BlockType, is_embedding: bool = False) -> QuantizedMatrix:
         """One matrix's rows after another's."""
@@ -75,7 +82,7 @@ class Batch:
         step = max(1, min(rows_at_once(width, device) // count, height if is_accelerator(device) else _CPU_OWN_ROWS))
         step = height if self.rows else step
         spans = zip(order.tensor_split(list(tries)[1:]), tries.values(), strict=True)
-        pieces = [(piece, own) for span, own in spans if len(span) for piece in span.split(step)]
+        pieces = [(piece, _tries(kind, own)) for span, own in spans if len(span) for piece in span.split(step)]
         rounded = [
             stacked([round_matrices(self._rows_at(piece.expand(count, -1)), kind, self.columns, self.rows, own)])
             for piece, own in pieces

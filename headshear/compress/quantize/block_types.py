@@ -89,7 +89,9 @@ class BlockType:
         """A row of codes for each row of levels [rows, columns]."""
         grid = torch.tensor(self.levels, device=levels.device)
         codes = torch.bucketize(torch.arange(self.levels[0], self.levels[-1] + 1, device=levels.device), grid).byte()
-        return codes[levels.int() - self.levels[0]]
+        # Levels come by column, and are looked up in the order in which they lie.
+        places = (levels.T - self.levels[0]).int()
+        return codes.index_select(0, places.flatten()).view_as(places).T
 
     def levels_of(self, codes: Tensor) -> Tensor:
         """The inverse of `codes_of`, as a new float32 tensor."""
@@ -108,7 +110,8 @@ class BlockType:
         """Scales and offsets [..., count, rows] for groups [..., group, rows]."""
         levels, index = self.levels, torch.arange(count, device=groups.device)[:, None]
         low, high = groups.amin(-2, keepdim=True), groups.amax(-2, keepdim=True)
-        short = min(len(levels) / 8, max(_SHORT, _SHORT_SHARE * len(levels) / 2))
+        reach = len(levels) if self.has_offset else len(levels) / 2
+        short = min(len(levels) / 8, max(_SHORT, _SHORT_SHARE * reach))
         past = (index + 0.5) / count * (short + _PAST) - short if count > 1 else index * 0.0
         if self.has_offset:
             # Whole-number offsets cannot be negative.

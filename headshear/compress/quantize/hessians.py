@@ -12,6 +12,7 @@ from headshear.calibration.sites import EMBEDDINGS
 from headshear.compress.quantize.ldl import Root
 from headshear.compress.quantize.rounding import row_feedback
 from headshear.compress.quantize.shrinkage import Factor
+from headshear.execution.cpu_solvers import solve_rows
 
 # The share of the weight that goes to all tokens alike, since most of a vocabulary is never seen in calibration.
 _UNSEEN = 0.1
@@ -100,7 +101,7 @@ class Measured:
             self.tensors["held_inputs"].take_along_dim(columns.order[:, None], 2),
             self.tensors["held_powers"],
         )
-        costs = torch.linalg.solve_triangular(columns.upper, inputs.mT, upper=True).square_() @ powers
+        costs = solve_rows(columns.upper, inputs).square_().mT @ powers
         # A few tokens bear much of a cost, so its scale, the mean of |g|²|x|², is taken from all of them.
         sizes, is_usual = (
             torch.linalg.vector_norm(inputs, dim=2, keepdim=True),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headshear.calibration.hessians import cholesky, lower_strips
+from headshear.execution.cpu_solvers import lower_root, solve_rows
 
 
 def nested_order(powers: Tensor, sizes: Iterable[int]) -> Tensor:
@@ -54,8 +55,8 @@ class Root:
     def of(cls, hessian: Callable[[Tensor, torch.dtype], Tensor], order: Tensor) -> "Root":
         """`hessian(order, dtype)` gives it in an order. Float32 serves unless a pivot loses over three digits."""
         plain = hessian(backwards := order.flip(1), torch.float32)
-        root, failure = torch.linalg.cholesky_ex(plain)
-        if failure.any() or not (root.diagonal(0, 1, 2).square() > 1e-3 * plain.diagonal(0, 1, 2)).all():
+        root = lower_root(plain)
+        if root is None or not (root.diagonal(0, 1, 2).square() > 1e-3 * plain.diagonal(0, 1, 2)).all():
             del plain, root
             root = cholesky(hessian(backwards, torch.float64)).float()
         return cls(order, root.flip(1, 2))
@@ -78,8 +79,8 @@ class Root:
         for strip in lower_strips(self.upper.shape[1]):
             corner = self.upper[:, : strip.stop, : strip.stop]
             places = torch.arange(corner.shape[1], device=corner.device)
-            units = (places[:, None] == places[strip]).to(corner)
-            squares.append(torch.linalg.solve_triangular(corner, units, upper=True).square_().sum(1))
+            units = (places[strip, None] == places).to(corner).expand(len(corner), -1, -1)
+            squares.append(solve_rows(corner, units).square_().sum(2))
         return (1 / torch.cat(squares, 1)).gather(1, self.order.argsort(1))
 
     def scaled(self, scales: Tensor) -> "Root":

@@ -26,6 +26,7 @@ class Matrix:
     outputs: slice = field(hash=False)
     # How many experts' matrices lie on top of each other in it, if it is a stack.
     experts: int = 0
+    in_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def shared_inputs_in(layer: Layer) -> list[SharedInput]:
     names, wiring = _names(layer.model), wiring_of(layer.model, layer.index)
     linear = ((path, module) for path, module in layer.module.named_modules() if isinstance(module, nn.Linear))
     left = {module: path for path, module in linear if path not in wiring.unmeasured}
+    attention = {layer.projection(name) for name in "qkvo" if layer.has(name)}
     norms = [
         _norm_op(layer.module.get_submodule(path), names) if path else None
         for path in (wiring.attention_norm, wiring.mlp_norm)
@@ -74,7 +76,8 @@ def shared_inputs_in(layer: Layer) -> list[SharedInput]:
         matrices, start = [], 0
         for module in modules:
             rows, site = module.out_features, f"{layer.index}.{part or left[module]}"
-            matrices.append(Matrix(f"{names[module]}.weight", module.weight.shape, site, slice(start, start + rows)))
+            name, outputs = f"{names[module]}.weight", slice(start, start + rows)
+            matrices.append(Matrix(name, module.weight.shape, site, outputs, in_attention=module in attention))
             start += rows
             del left[module]
         return tuple(matrices)

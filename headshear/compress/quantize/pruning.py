@@ -115,7 +115,7 @@ class Pruning:
         if not self.providers or size >= storage.least_bytes(model) + margin:
             return Plan()
         planner = functools.partial(Planner.prepare, model, self.providers, "fisher", sequences, False, memo)
-        types, each = storage.menus(model, Quantizer(model, sequences, storage).error), storage.plain_width(model)
+        types, each = storage.menus(model, Quantizer(model, sequences, storage).price), storage.plain_width(model)
         errors = self._errors(sequences, planner)
         menus = [self._menu(*pair, types, each) for pair in zip(self.providers, errors, strict=True)]
         lumps = [len(menus) + index for index, group in enumerate(types) if storage.is_lump(group)]

@@ -33,11 +33,13 @@ from headshear.system.disk_cache.mapped import release, stored_all, trim_heap
 from headshear.system.processes import count, gathered, own
 
 # Raise it whenever the same Hessians would give another rounding.
-_VERSION = 6
+_VERSION = 7
 # An error is estimated from one row in this many, within these limits. An expert is one of many, and needs fewer.
 _SAMPLED_EVERY, FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_OF_AN_EXPERT = 128, 48, 384, 8
 # What a weight of an extra is taken to cost, over a typical measured one in the same type: half a bit.
 _WITHOUT_FEEDBACK = 2
+# On other text, errors in attention can grow twice as much as the rest. Where they do not, this hedge costs about 1%.
+_IN_ATTENTION = 1.5
 Entry = dict[str, Tensor]
 
 
@@ -250,6 +252,10 @@ class Quantizer:
         if matrix.site == EXTRA:
             return _WITHOUT_FEEDBACK * self._typical_error * weights_in([matrix]) / 4**kind.bits
         return self.estimates.errors[matrix.name][self.storage.types_for(matrix).index(kind)]
+
+    def price(self, matrix: Matrix, kind: BlockType) -> float:
+        """What types are chosen by."""
+        return self.error(matrix, kind) * (_IN_ATTENTION if matrix.in_attention else 1)
 
     def predicted_kl(self, types: Types) -> float:
         measured = (matrix for part in self._parts for matrix in _matrices(part) if matrix.name in types)

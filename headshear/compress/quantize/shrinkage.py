@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headshear.calibration.hessians import lower_strips, mirror_lower
 from headshear.compress.quantize.ldl import Root, nested_order
+from headshear.execution.cpu_solvers import add_linears
 
 # Multiples of the diagonal. Under the last, feedback is all but off.
 SHRINKAGES = (0.04, 0.1, 0.25, 0.6, 1.5, 4.0)
@@ -31,8 +32,9 @@ def _picked(values: Tensor, order: Tensor) -> Tensor:
 
 def add_products(sums: Tensor, rows: Tensor) -> Tensor:
     """Adds rowsᵀ rows to symmetric `sums`."""
+    columns = rows.mT.contiguous()
     for strip in lower_strips(sums.shape[1]):
-        sums[:, strip, : strip.stop].baddbmm_(rows[..., strip].mT, rows[..., : strip.stop])
+        add_linears(sums[:, strip.start :, strip], columns[:, strip.start :], columns[:, strip])
     return mirror_lower(sums)
 
 

@@ -50,7 +50,7 @@ class Quantizing:
 
     def types(self, size: int, roughly: bool = False) -> Types:
         """Those of the best file of at most `size` bytes, which must be possible."""
-        return types_within(self.model, self.storage, self.quantizer.error, size, None if roughly else self.prefer)
+        return types_within(self.model, self.storage, self.quantizer.price, size, None if roughly else self.prefer)
 
     def _findings(self, types: Types, file_bytes: int) -> dict[str, Any]:
         model, matrices = self.model, self.matrices

@@ -93,7 +93,7 @@ def test_each_dropped_neuron_is_the_cheapest_left(seed):
 @pytest.mark.parametrize("width", [5, 500])
 @pytest.mark.parametrize("has_wide_vectors", [False, True])
 def test_gram_blocks_add_up_to_the_whole_product(width, has_wide_vectors, monkeypatch):
-    monkeypatch.setattr("headshear.execution.cpu_kernels._has_wide_vectors", lambda: has_wide_vectors)
+    monkeypatch.setattr("headshear.execution.cpu_kernels.has_wide_vectors", lambda: has_wide_vectors)
     rows, gram = torch.randn(300, width, generator=torch.Generator().manual_seed(0)), Gram(width, "cpu")
     for part in rows.split(170):
         gram.add(part)

@@ -6,10 +6,13 @@ from torch.testing import assert_close
 
 from headshear.calibration.collecting import measure_hessians
 from headshear.calibration.passes import CalibrationPass
-from headshear.calibration.sequences import held_mask
+from headshear.calibration.sequences import Sequences, held_mask
 from headshear.compress.quantize.batches import Batch
+from headshear.compress.quantize.container import Container
 from headshear.compress.quantize.hessians import Measured
+from headshear.compress.quantize.quantizer import Quantizer
 from headshear.compress.quantize.shrinkage import Factor, add_products
+from headshear.compress.quantize.storage import Storage
 from headshear.system import Compute
 
 from support import BLOCK_TYPES, tiny_model, tokens
@@ -102,3 +105,15 @@ def test_products_added_in_strips_are_the_whole_products(width):
     first, second = torch.randn(2, 2, 5, width, generator=torch.Generator().manual_seed(0))
     both = torch.cat([first, second], 1)
     torch.testing.assert_close(add_products(first.mT @ first, second), both.mT @ both)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
+def test_attention_counts_for_more_in_the_choice_but_not_in_the_prediction(family):
+    model = tiny_model(family, hidden_size=64)
+    storage = Storage(Container("any", (kind := BLOCK_TYPES["Q4_0"],), lambda *_: 0), None)
+    quantizer = Quantizer(model, Sequences(TEXT, Compute()), storage)
+    matrices = [matrix for group in storage.groups(model) for matrix in group]
+    factors = {own.name: quantizer.price(own, kind) / quantizer.error(own, kind) for own in matrices}
+    assert factors == pytest.approx({name: 1.5 if "attn." in name or "attention." in name else 1 for name in factors})
+    errors = sum(quantizer.error(own, kind) for own in matrices)
+    assert quantizer.predicted_kl(dict.fromkeys(factors, kind)) == pytest.approx(errors / 2)
