@@ -13,6 +13,7 @@ from headshear.calibration.hessians import (
     Gram,
     Hessians,
     InputHessian,
+    capping,
     folded,
     gram_dtype,
     output_factor,
@@ -78,7 +79,9 @@ class _SiteHessians:
         *norms, sizes = (torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32) for each in (*parts, values))
         powers, is_first = torch.stack(norms, -1).square(), torch.arange(self.length, device=sizes.device) == 0
         weights, sizes = token_weights(sizes, powers.sum(-1).sqrt(), sizes[:, 1:].mean(1, keepdim=True), is_first)
-        scaled = torch.cat(parts, -1).float().mul_(sizes[..., None])
+        caps = capping(weights * sizes.square())
+        weights, powers = weights * caps, powers * caps.square()[..., None]
+        scaled = torch.cat(parts, -1).float().mul_((sizes * caps)[..., None])
         if self.held is not None and held.any():
             self.held.add(*(each[held] for each in (values, weights, powers, scaled)))
             values, weights, scaled = (each[~held] for each in (values, weights, scaled))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headshear.calibration.hessians import Gram
+from headshear.calibration.hessians import Gram, capped
 from headshear.calibration.sites import embedding_scale
 from headshear.models import Model, dimensions
 from headshear.system.processes import summed
@@ -32,7 +32,7 @@ class EmbeddingHessians:
 
     def add_input(self, gradient: Tensor) -> None:
         with torch.autocast(self._sum.device.type, enabled=False):
-            self._gradients.add(gradient.flatten(0, 1).to(self._sum))
+            self._gradients.add(capped(gradient).flatten(0, 1).to(self._sum))
 
     def tensors(self, sequences: Tensor) -> dict[str, Tensor]:
         tokens = sequences.numel()

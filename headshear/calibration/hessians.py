@@ -13,6 +13,7 @@ from headshear.system.processes import gathered, summed
 # A strip of products is a multiple of this high. At an odd height, a CPU's kernels are a third slower.
 _STRIP_UNIT, _LEAST_STRIP = 64, 192
 _STRIPS = 8
+_MOST_OVER_THE_MEAN = 20
 FOLDED_SHARE = (1 + 1 / _STRIPS) / 2
 
 
@@ -94,6 +95,23 @@ def token_weights(inputs: Tensor, gradient_norms: Tensor, typical: Tensor, is_fi
     sizes = torch.where(is_first, inputs.minimum(typical), inputs).maximum(typical / 10).clamp_min(1e-10)
     # Behind a matrix of zeros there is no gradient at all.
     return gradient_norms.clamp_min(1e-20) / sizes, sizes
+
+
+def capping(sizes: Tensor) -> Tensor:
+    """Factors [sequences, tokens] for gradients of these sizes, which hold each to a multiple of its sequence's mean.
+
+    A token on the brink of becoming a sink has a gradient a thousand times the others', though what it can lose is
+    bounded. Alone it would overprice the layers before it a hundredfold. A first token's counts, as all attend to it.
+    """
+    factors = (_MOST_OVER_THE_MEAN * sizes[:, 1:].mean(1, keepdim=True) / sizes).nan_to_num_(1).clamp_(max=1)
+    factors[:, 0] = 1
+    return factors
+
+
+def capped(gradient: Tensor) -> Tensor:
+    """gradient: [sequences, tokens, ...]."""
+    factors = capping(gradient.flatten(2).float().norm(dim=2))
+    return (gradient.flatten(2) * factors[..., None]).to(gradient.dtype).view_as(gradient)
 
 
 def output_factor(sums: Tensor, inputs: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """One pass over the calibration sequences, which shows some modules' inputs and the gradients at their outputs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headshear.calibration.embeddings import EmbeddingHessians
+from headshear.calibration.hessians import capped
 from headshear.execution.logits import OutputLayer, sample_rows
 from headshear.execution.precision import at_the_output, batches, cast, computing, pick_dtype
 from headshear.execution.walker import LayerWalker, Listener, States, embed, final_hidden, listening
@@ -84,6 +86,8 @@ class CalibrationPass:
 
     # Whether even a small model is walked a layer at a time, which long sequences need for their memory.
     by_layer = False
+    # Whether gradients are `capped` between layers, before attention spreads a huge one over all earlier tokens.
+    caps = True
 
     def __init__(
         self,
@@ -119,9 +123,21 @@ class CalibrationPass:
         emphasis = None if self.emphasis is None else self.emphasis[index].flatten()
         return sampled_gradient(OutputLayer.of(self.model), states, noise, self.embeddings, emphasis).view_as(hidden)
 
+    @contextmanager
+    def _capping(self) -> Iterator[None]:
+        def cap(_: nn.Module, __: Any, output: Any) -> None:
+            states = output if isinstance(output, Tensor) else output[0]
+            if states.requires_grad:
+                states.register_hook(capped)
+
+        with ExitStack() as hooks:
+            for layer in layers_of(self.model) if self.caps else ():
+                hooks.enter_context(layer.module.register_forward_hook(cap))
+            yield
+
     def _whole_model(self, index: int) -> Seen:
         model, modules, batch = self.model, set().union(*self.watched.values()), self.batches[index]
-        with computing(model, self.dtype):
+        with computing(model, self.dtype), self._capping():
             with _watching(modules) as (inputs, outputs), torch.set_grad_enabled(self.gradients):
                 hidden = final_hidden(model, batch, embedded := embed(model, batch).requires_grad_(self.gradients))
             if not self.gradients:
@@ -169,7 +185,11 @@ class CalibrationPass:
 
         def step(index: int) -> Seen:
             batch = walker.in_place_of(states[index], states[index].detach().requires_grad_())
-            with _watching(self.watched.get(layer.index, ())) as (inputs, outputs), torch.enable_grad():
+            with (
+                _watching(self.watched.get(layer.index, ())) as (inputs, outputs),
+                torch.enable_grad(),
+                self._capping(),
+            ):
                 result = walker.call(layer, batch)
             *gradients, at_input = torch.autograd.grad(result, [*outputs.values(), batch], flowing[index].to(result))
             flowing[index] = spilled(at_input)

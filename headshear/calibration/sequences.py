@@ -13,7 +13,7 @@ from headshear.system.devices import dtype_name
 from headshear.system.disk_cache.entries import tensor_digest
 
 # Part of every cache key. Raise it whenever a cached measurement changes its meaning.
-_MEASUREMENT_VERSION = 2
+_MEASUREMENT_VERSION = 3
 # One sequence in this many is held out where a choice has to be judged on unseen text.
 _HELD_OUT_EVERY = 8
 # Held-out activations are kept whole, so beyond a few sequences they are limited to this many tokens.

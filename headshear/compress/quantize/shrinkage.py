@@ -12,6 +12,7 @@ from torch import Tensor
 from headshear.calibration.hessians import lower_strips, mirror_lower
 from headshear.compress.quantize.ldl import Root, nested_order
 from headshear.execution.cpu_solvers import add_linears
+from headshear.system import RunError
 
 # Multiples of the diagonal. Under the last, feedback is all but off.
 SHRINKAGES = (0.04, 0.1, 0.25, 0.6, 1.5, 4.0)
@@ -60,7 +61,13 @@ class Factor:
             # Back to its trace, so that errors still estimate the divergence.
             return found.div_(1 + shrinkage[:, None, None]).baddbmm_(exact.mT, exact)
 
-        return Root.of(hessian, order)
+        try:
+            return Root.of(hessian, order)
+        except RunError:
+            # Rounded to 16 bits, the sums of nearly dependent rows can be indefinite by more than a weak shrinkage.
+            if shrinkage.min() >= SHRINKAGES[-1]:
+                raise
+        return self._root(4 * shrinkage, order)
 
     def shrinkage(self) -> Tensor:
         """[matrices]. Random rounding errors are fed back under each candidate, and scored on the held-out rows."""

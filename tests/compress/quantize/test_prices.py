@@ -11,7 +11,7 @@ from headshear.compress.quantize.batches import Batch
 from headshear.compress.quantize.container import Container
 from headshear.compress.quantize.hessians import Measured
 from headshear.compress.quantize.quantizer import Quantizer
-from headshear.compress.quantize.shrinkage import Factor, add_products
+from headshear.compress.quantize.shrinkage import SHRINKAGES, Factor, add_products
 from headshear.compress.quantize.storage import Storage
 from headshear.system import Compute
 
@@ -68,6 +68,39 @@ def test_held_out_tokens_are_absent_at_first_and_count_in_the_end(dependent):
     wanted, before, after = (each / each.trace() for each in (whole["inputs"], split["inputs"], joined))
     assert (after - wanted).norm() < 0.05 * (before - wanted).norm()
     assert_close(share, torch.tensor(1 / 8))
+
+
+@pytest.mark.parametrize(("family", "site"), [("llama", "0.o"), ("llama", "embeddings"), ("mixtral", "0.mlp.experts")])
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_one_token_with_a_huge_gradient_does_not_set_the_price(family, site, by_layer, monkeypatch):
+    monkeypatch.setattr(CalibrationPass, "by_layer", by_layer)
+    model, text, calls = tiny_model(family, max_position_embeddings=1024), tokens(8, 1024), []
+
+    def price():
+        found = dict(measure_hessians(model, [site], text, Compute(), True))[site]
+        return found["gradients"].float().square().sum() if "chosen" in found else found["gradients"].trace()
+
+    def spike(_, args):
+        if args[0].requires_grad:
+            factors = torch.ones(1024, 1).index_fill(0, torch.tensor(700), 1 if calls else 2000)
+            calls.append((own := args[0].clone()).register_hook(lambda gradient: gradient * factors))
+            return own, *args[1:]
+        return None
+
+    usual = price()
+    model.model.layers[1].register_forward_pre_hook(spike)
+    assert usual < price() < 1.5 * usual
+
+
+def test_a_hessian_that_16_bit_sums_left_indefinite_still_has_a_root():
+    rows = torch.randn(1, 2, 1024, generator=torch.Generator().manual_seed(0)).sign()
+    rows = rows * torch.linspace(1, 1.4, 1024)
+    summed = (rows.mT @ rows).bfloat16().float()
+    scale = summed[0].diagonal().rsqrt()
+    assert torch.linalg.eigvalsh(summed[0] * scale * scale[:, None])[0] < -1.05 * SHRINKAGES[0]
+    upper = (root := Factor(summed, rows[:, :0], rows).root([32, 1])).upper[0]
+    wanted = summed[0][root.order[0]][:, root.order[0]]
+    assert torch.cosine_similarity((upper @ upper.T).flatten(), wanted.flatten(), 0) > 0.99
 
 
 def drawn(mixing, count, generator):
