@@ -26,6 +26,8 @@ from support import BLOCK_TYPES, CALIBRATION, FAMILIES, apply, logits, tiny_mode
 WRITTEN = ["llama", "mistral", "qwen2", "qwen3", "gpt_neox"]
 DENSE = [family for family in FAMILIES if family != "mixtral"]
 TWO_TYPES = ["Q4_0", "Q8_0"]
+# Enough steps for finishing to pay.
+MORE = CALIBRATION.model_copy(update={"samples": 32})
 
 
 @functools.cache
@@ -184,8 +186,7 @@ def test_a_lattice_type_gives_our_logits_in_llama_cpp(kind, tmp_path):
 
 
 def test_finishing_lowers_the_divergence_and_is_in_the_file(tmp_path):
-    more = CALIBRATION.model_copy(update={"samples": 32})
-    plain, model = (apply(wide_model(), hs.Quantize(types="Q2_K", finish=on), calibration=more) for on in (False, True))
+    plain, model = (apply(wide_model(), hs.Quantize(types="Q2_K", finish=on), calibration=MORE) for on in (False, True))
     assert found(model)["held_out_kl"] < found(model)["held_out_kl_before_finishing"]
     assert divergence(wide_model(), model) < divergence(wide_model(), plain)
     assert "held_out_kl" not in found(plain)
@@ -204,7 +205,7 @@ def test_finishing_a_layer_at_a_time_gives_the_same_factors(cache, monkeypatch):
     for by_layer in (False, True):
         monkeypatch.setattr(CalibrationPass, "by_layer", by_layer)
         monkeypatch.setattr(finishing, "_VERSION", f"by layer: {by_layer}")
-        results.append(apply(wide_model(), hs.Quantize(types="Q2_K")))
+        results.append(apply(wide_model(), hs.Quantize(types="Q2_K"), calibration=MORE))
     assert found(results[0])["held_out_kl"] < found(results[0])["held_out_kl_before_finishing"]
     assert_close(*map(logits, results), atol=1e-2, rtol=0)
 
