@@ -129,7 +129,7 @@ def measure_hessians(
         EmbeddingHessians(model) if EMBEDDINGS in sites else None,
     )
     watched = [(place[0].index, module) for place in places.values() for module in site_modules(*place).values()]
-    calibration = CalibrationPass(model, watched, tokens, compute, with_gradients, embeddings, emphasis)
+    calibration = CalibrationPass(model, watched, tokens, compute, with_gradients, embeddings, emphasis, caps=True)
 
     def finished(site: str, measured: dict[str, Tensor]) -> tuple[str, dict[str, Tensor]]:
         for values in measured.values():

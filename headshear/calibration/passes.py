@@ -86,8 +86,6 @@ class CalibrationPass:
 
     # Whether even a small model is walked a layer at a time, which long sequences need for their memory.
     by_layer = False
-    # Whether gradients are `capped` between layers, before attention spreads a huge one over all earlier tokens.
-    caps = True
 
     def __init__(
         self,
@@ -98,8 +96,9 @@ class CalibrationPass:
         gradients: bool,
         embeddings: EmbeddingHessians | None = None,
         emphasis: Tensor | None = None,
+        caps: bool = False,
     ) -> None:
-        self.model, self.gradients, self.embeddings = model, gradients, embeddings
+        self.model, self.gradients, self.embeddings, self.caps = model, gradients, embeddings, caps
         self.watched: dict[int, set[nn.Module]] = {}
         for index, module in watched:
             self.watched.setdefault(index, set()).add(module)
@@ -125,6 +124,8 @@ class CalibrationPass:
 
     @contextmanager
     def _capping(self) -> Iterator[None]:
+        """With `caps`, gradients are `capped` between layers, before attention spreads a huge one to other tokens."""
+
         def cap(_: nn.Module, __: Any, output: Any) -> None:
             states = output if isinstance(output, Tensor) else output[0]
             if states.requires_grad:

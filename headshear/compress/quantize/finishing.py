@@ -36,7 +36,6 @@ class _TowardsTheOriginal(CalibrationPass):
     """One sequence's pass, whose gradient is that of the divergence from what the original predicted."""
 
     teacher: Predictions
-    caps = False
 
     def _at_output(self, hidden: Tensor, index: int) -> Tensor:
         gradient = divergence_and_gradient(OutputLayer.of(self.model), hidden.detach()[0, :-1], self.teacher, 0)[1]

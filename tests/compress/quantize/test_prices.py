@@ -92,6 +92,20 @@ def test_one_token_with_a_huge_gradient_does_not_set_the_price(family, site, by_
     assert usual < price() < 1.5 * usual
 
 
+def test_a_pass_that_measures_no_hessian_sees_the_true_gradient():
+    class AtOneToken(CalibrationPass):
+        def _at_output(self, hidden, index):
+            return torch.zeros_like(hidden).index_fill_(1, torch.tensor(50), 1)
+
+    model, outputs = tiny_model(), []
+    module = model.model.layers[0].self_attn.o_proj
+    for _, batches in AtOneToken(model, [(0, module)], TEXT[:1], Compute(), gradients=True).stages():
+        [(_, found)] = batches
+    module.register_forward_hook(lambda _, __, output: outputs.append(output))
+    [true] = torch.autograd.grad(model.model(TEXT[:1]).last_hidden_state[:, 50].sum(), outputs)
+    assert_close(found[module], true, atol=1e-4, rtol=1e-4)
+
+
 def test_a_hessian_that_16_bit_sums_left_indefinite_still_has_a_root():
     rows = torch.randn(1, 2, 1024, generator=torch.Generator().manual_seed(0)).sign()
     rows = rows * torch.linspace(1, 1.4, 1024)
