@@ -27,11 +27,15 @@ from headshear.execution.precision import batch_size, device_of
 from headshear.models import MLP, PARTS, Layer, Model, experts_in
 from headshear.system import Compute
 from headshear.system.disk_cache.entries import cached_parts
-from headshear.system.disk_cache.mapped import trim_heap
+from headshear.system.heap import limit_heap
 from headshear.system.processes import own, summed
 
-# The small tensors that each batch leaves behind pin its freed activations, which would add up.
-_BATCHES_BETWEEN_TRIMS = 2
+# The gradients of all neurons for this many tokens stay in a CPU's cache. A whole batch's would be faulted in.
+_CPU_TOKENS = 64
+
+
+def _side_by_side(scales: Tensor, *gradients: Tensor) -> Tensor:
+    return torch.cat(gradients, -1).float().mul_(scales[..., None])
 
 
 class _Squares:
@@ -81,13 +85,15 @@ class _SiteHessians:
         weights, sizes = token_weights(sizes, powers.sum(-1).sqrt(), sizes[:, 1:].mean(1, keepdim=True), is_first)
         caps = capping(weights * sizes.square())
         weights, powers = weights * caps, powers * caps.square()[..., None]
-        scaled = torch.cat(parts, -1).float().mul_((sizes * caps)[..., None])
+        scales = sizes * caps
         if self.held is not None and held.any():
-            self.held.add(*(each[held] for each in (values, weights, powers, scaled)))
-            values, weights, scaled = (each[~held] for each in (values, weights, scaled))
+            self.held.add(*(each[held] for each in (values, weights, powers, _side_by_side(scales, *parts))))
+            values, weights, scales, *parts = (each[~held] for each in (values, weights, scales, *parts))
         if len(values):
             self.inputs.add(values, weights)
-            self.gradients.add(scaled.flatten(0, 1))
+            step = _CPU_TOKENS if isinstance(self.gradients, _Squares) and values.is_cpu else self.length
+            for some in zip(*(each.split(step, 1) for each in (scales, *parts)), strict=True):
+                self.gradients.add(_side_by_side(*some).flatten(0, 1))
 
     def tensors(self, count: int) -> dict[str, Tensor]:
         found = self.inputs.tensors()
@@ -145,14 +151,13 @@ def measure_hessians(
                 for site, place in places.items()
                 if place[0].index in indices
             }
-            for number, seen in enumerate(batches, 1):
+            for number, seen in enumerate(batches):
                 for hessian in hessians.values():
-                    hessian.add(*seen, held_by_batch[number - 1])
+                    hessian.add(*seen, held_by_batch[number])
                 # Or it would outlive the next batch's pass.
                 for tensors in seen:
                     tensors.clear()
-                if number % _BATCHES_BETWEEN_TRIMS == 0:
-                    trim_heap()
+                limit_heap()
         for site in list(hessians):
             yield finished(site, hessians.pop(site).tensors(tokens.numel()))
     if embeddings is not None:

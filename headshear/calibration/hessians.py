@@ -133,7 +133,7 @@ class InputHessian:
 
     def add(self, inputs: Tensor, weights: Tensor) -> None:
         """inputs: [sequences, tokens, width]; weights: [sequences, tokens]."""
-        self.gram.add((inputs[:, 1:].float() * weights[:, 1:, None].sqrt()).flatten(0, 1))
+        self.gram.add(inputs[:, 1:].to(torch.float32, copy=True).mul_(weights[:, 1:, None].sqrt()).flatten(0, 1))
         self.sinks.append(inputs[:, 0].to("cpu", torch.float32, copy=True))
         self.weights.append(weights.cpu())
 
@@ -141,12 +141,13 @@ class InputHessian:
         return torch.cat(gathered(self.weights))[:, 1:].mean().clamp_min(1e-30)
 
     def tensors(self) -> dict[str, Tensor]:
+        """Call it once: the sums are scaled in place."""
         scale = self.mean_weight()
         weights = torch.cat(gathered(self.weights)) / scale
         # A sink's gradient is small only while the sink is intact, so it never counts for less than a mean token.
         weights[:, 0].clamp_(min=1)
         return {
-            "inputs": self.gram.total().cpu() / (scale * weights.numel()),
+            "inputs": self.gram.total().cpu().div_(scale * weights.numel()),
             "sinks": torch.cat(gathered(self.sinks)) * (weights[:, :1] / weights.numel()).sqrt(),
             "weights": weights,
         }

@@ -123,7 +123,7 @@ class CalibrationPass:
         return sampled_gradient(OutputLayer.of(self.model), states, noise, self.embeddings, emphasis).view_as(hidden)
 
     @contextmanager
-    def _capping(self) -> Iterator[None]:
+    def _capping(self, layers: Iterable[Layer]) -> Iterator[None]:
         """With `caps`, gradients are `capped` between layers, before attention spreads a huge one to other tokens."""
 
         def cap(_: nn.Module, __: Any, output: Any) -> None:
@@ -132,13 +132,13 @@ class CalibrationPass:
                 states.register_hook(capped)
 
         with ExitStack() as hooks:
-            for layer in layers_of(self.model) if self.caps else ():
+            for layer in layers if self.caps else ():
                 hooks.enter_context(layer.module.register_forward_hook(cap))
             yield
 
     def _whole_model(self, index: int) -> Seen:
         model, modules, batch = self.model, set().union(*self.watched.values()), self.batches[index]
-        with computing(model, self.dtype), self._capping():
+        with computing(model, self.dtype), self._capping(layers_of(model)):
             with _watching(modules) as (inputs, outputs), torch.set_grad_enabled(self.gradients):
                 hidden = final_hidden(model, batch, embedded := embed(model, batch).requires_grad_(self.gradients))
             if not self.gradients:
@@ -189,7 +189,7 @@ class CalibrationPass:
             with (
                 _watching(self.watched.get(layer.index, ())) as (inputs, outputs),
                 torch.enable_grad(),
-                self._capping(),
+                self._capping([layer]),
             ):
                 result = walker.call(layer, batch)
             *gradients, at_input = torch.autograd.grad(result, [*outputs.values(), batch], flowing[index].to(result))

@@ -85,14 +85,15 @@ def tiled_attention(
     """
     batch, heads, _, dim = query.shape
     query = (query * scale).bfloat16()
-    key, value = key.bfloat16(), value.bfloat16()
+    # Laid out once as the products read them, or every tile would transpose its keys and their gradient.
+    key, value = key.bfloat16().contiguous().mT.contiguous(), value.bfloat16().contiguous()
     hidden = torch.finfo(torch.bfloat16).min
     future = torch.full((_QUERY_TILE, _QUERY_TILE), hidden, dtype=torch.bfloat16).triu_(1) if causal else None
     outputs = []
     for index, tile in enumerate(query.split(_QUERY_TILE, 2)):
         start, size = index * _QUERY_TILE, tile.shape[2]
-        end = start + size if causal else key.shape[2]
-        grouped = _product(tile.reshape(batch, key.shape[1], -1, dim), key[:, :, :end].mT)
+        end = start + size if causal else key.shape[3]
+        grouped = _product(tile.reshape(batch, key.shape[1], -1, dim), key[..., :end])
         # Masking is hidden from autograd: softmax already gives masked scores no gradient.
         scores = grouped.data.view(batch, heads, size, end)
         if future is not None:

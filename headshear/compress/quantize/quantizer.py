@@ -29,7 +29,8 @@ from headshear.models.experts import Experts, as_rows
 from headshear.system import Step, begin_step, log, track
 from headshear.system.devices import solver_device
 from headshear.system.disk_cache.entries import cache_path, read_entry, write_entry
-from headshear.system.disk_cache.mapped import release, stored_all, trim_heap
+from headshear.system.disk_cache.mapped import release, stored_all
+from headshear.system.heap import trim_heap
 from headshear.system.processes import count, gathered, own
 
 # Raise it whenever the same Hessians would give another rounding.

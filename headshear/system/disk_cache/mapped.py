@@ -7,7 +7,6 @@ import ctypes
 import functools
 import json
 import mmap
-import os
 import tempfile
 import warnings
 import weakref
@@ -22,6 +21,7 @@ from torch import Tensor, UntypedStorage
 from headshear.system.capacity import total_memory
 from headshear.system.disk_cache.folder import kind_folder
 from headshear.system.errors import RunError, first_line
+from headshear.system.heap import limit_heap
 
 # Smaller tensors stay in memory: a process may hold only so many maps.
 SMALLEST_SPILL = 2**18
@@ -47,12 +47,6 @@ def _madvise() -> Callable[..., Any]:
     function = ctypes.CDLL(None).madvise
     function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return function
-
-
-def trim_heap() -> None:
-    """glibc keeps freed blocks that lie below a live one, and every kept tensor leaves a few live ones."""
-    if os.name == "posix":
-        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def release() -> None:
@@ -127,7 +121,7 @@ def spilled(tensor: Tensor) -> Tensor:
             "Set HEADSHEAR_CACHE to a folder with room."
         ) from None
     release()
-    trim_heap()
+    limit_heap()
     return _view(storage, tensor.dtype, tensor.shape)
 
 
