@@ -135,6 +135,14 @@ def score(predictions: Predictions, reference: Predictions | None = None) -> tup
     return compared(predictions, reference)[:2]
 
 
+def mean_divergence(model: Model, reference: Predictions, compute: Compute) -> float:
+    """KL(reference || model), on the reference's own windows and targets."""
+    predictions = predict(model, reference.windows, compute, reference.hidden.shape[1], "Checking")
+    divergences = score(predictions, reference)[1]
+    assert divergences is not None
+    return float(divergences.mean())
+
+
 def token_losses(model: Model, windows: Tensor, compute: Compute, targets: int | None = None) -> Tensor:
     """Next-token losses [windows, targets] in nats."""
     return score(predict(model, windows, compute, targets))[0]

@@ -13,7 +13,7 @@ from headshear.compress.kv_windows.by_head import slash_by_layer
 from headshear.compress.kv_windows.effects import errors_of, slash_of
 from headshear.compress.kv_windows.queries import sample_queries
 from headshear.compress.kv_windows.sinks import Fold, SinkFit, tiles_of
-from headshear.execution.logits import Predictions, predict, score
+from headshear.execution.logits import Predictions, mean_divergence, predict
 from headshear.models import Layer, Model, dimensions, installed
 from headshear.models.changes.plans import Plan, Sliding
 from headshear.models.costs import held_tokens
@@ -52,9 +52,7 @@ def _short_texts(sequences: Tensor, length: int) -> Tensor:
 
 def _divergence(model: Model, plan: Plan, original: Predictions, compute: Compute) -> float:
     with installed(model, plan):
-        found = score(predict(model, original.windows, compute, original.hidden.shape[1]), original)[1]
-    assert found is not None
-    return float(found.mean())
+        return mean_divergence(model, original, compute)
 
 
 def first_token_harm(model: Model, size: int, folds: dict[int, Fold], sequences: Tensor, compute: Compute) -> Tensor:

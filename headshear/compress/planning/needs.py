@@ -7,7 +7,7 @@ import torch
 
 from headshear.calibration.needs import hessian_needs, shapes_of
 from headshear.calibration.options import Calibration
-from headshear.compress.pruning.compensation import compensation_length
+from headshear.compress.pruning.compensation import CHECKED, compensation_length
 from headshear.execution.workload import Needs, Workload
 from headshear.models import MLP
 from headshear.system import Step, Work
@@ -34,7 +34,8 @@ def cutting_needs(load: Workload, options: Calibration, parts: Sequence[str], me
         sums = Work(
             needs.sequences * length * load.neurons * (1.2 * load.neurons + 4 * hidden), doubles=load.neurons**3
         )
-        work[Step.COMPENSATING] = load.forward(2 * needs.sequences, length) + sums * len(load.layers)
+        passes = load.forward(2 * needs.sequences + 3 * CHECKED, length) + load.output(4 * CHECKED * length)
+        work[Step.COMPENSATING] = passes + sums * len(load.layers)
     waiting = needs.waiting + 8 * sum(load.parts[part] for part in parts if part != MLP) + kept + compensating
     return replace(
         needs,

@@ -14,7 +14,7 @@ from headshear.calibration.sequences import Sequences
 from headshear.compress.allocation import UNCHANGED, Option, choose, choose_evenly
 from headshear.compress.planning.providers import Part, Provider, decomposed, make_part
 from headshear.compress.planning.spot_checks import check_parts, corrected, is_checked
-from headshear.compress.pruning.compensation import compensate_errors
+from headshear.compress.pruning.compensation import compensated_if_closer
 from headshear.models import MLP, Model, Plan, model_digest
 from headshear.models.changes.weights import LayerChange
 from headshear.system import Step, begin_step
@@ -105,5 +105,5 @@ class Planner:
         if drift and chosen and mlps and self.weighting == "fisher" and self.hessians and self.sequences:
             begin_step(Step.COMPENSATING)
             token_weights = {index: self.hessians[f"{index}.{MLP}.weights"] for index in mlps}
-            compensate_errors(self.model, plan, self.sequences.tokens, token_weights, self.sequences.compute)
+            return compensated_if_closer(model, plan, self.sequences.tokens, token_weights, self.sequences.compute)
         return plan

@@ -1,5 +1,7 @@
 """Refits each MLP's output matrix so that the compressed model rejoins the original, layer by layer."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from headshear.calibration.hessians import Gram, cholesky, damped, gram_dtype
 from headshear.execution.cpu_kernels import add_linear, fast_linear
-from headshear.execution.logits import require_finite
+from headshear.execution.logits import mean_divergence, predict, require_finite
 from headshear.execution.precision import batches, pick_dtype
 from headshear.execution.walker import LayerWalker, States, listening
 from headshear.models import MLP, Layer, Model, Plan, installed, layers_of, norm_offset, wiring_of
@@ -24,6 +26,12 @@ _RIDGE = (2.4, 24.0)
 _NORM_RIDGE = 0.05
 # Past both of these, more of each sequence costs time and gains next to nothing.
 _ENOUGH_LENGTH, _ENOUGH_TOKENS_PER_NEURON = 512, 16
+# A token whose state is more than this many times the median one counts by its relative error.
+_LARGE_STATE = 2
+# The most sequences on which a correction is checked.
+CHECKED = 4
+# The values that a layer's corrected output matrix is stored as.
+Rounding = Callable[[Layer, Tensor], Tensor]
 
 
 def compensation_length(model: Model, sequences: int, length: int) -> int:
@@ -58,6 +66,16 @@ class RidgeFit:
         hessian = damped(self.gram.total().to(device), *(share * scarcity for share in _RIDGE)).addmm_(sinks.T, sinks)
         cross = summed(self.cross).to(device).double() + sinks.T @ errors
         return torch.cholesky_solve(cross, cholesky(hessian)).T.to(self.cross)
+
+
+def _discounts(states: Tensor) -> Tensor:
+    """Factors [sequences, tokens] for the tokens' weights.
+
+    An attention sink's state can be a thousand times the others', and its error with it. Later layers read it through
+    a norm, so that error does little harm, but a fit would bend every neuron to make up for it.
+    """
+    sizes = torch.linalg.vector_norm(states, dim=-1, dtype=torch.float32).cpu().clamp_min(1e-20)
+    return (_LARGE_STATE * sizes.median(1, keepdim=True).values / sizes).clamp_(max=1).square_()
 
 
 def _advance(walker: LayerWalker, layer: Layer, states: States) -> tuple[States, States, States]:
@@ -105,7 +123,7 @@ def _gain(walker: LayerWalker, layer: Layer, inputs: States, outputs: States) ->
 
 
 def _correct_layer(
-    walker: LayerWalker, layer: Layer, plan: Plan, inputs: States, wanted: States, weights: States
+    walker: LayerWalker, layer: Layer, plan: Plan, inputs: States, wanted: States, weights: States, rounded: Rounding
 ) -> States:
     """Add the layer's corrected output matrix to the plan, and return its outputs under that."""
     model, scale = walker.model, _scale_after_mlp(layer)
@@ -117,34 +135,66 @@ def _correct_layer(
         for target, output, active, size, weight in zip(wanted, outputs, neurons, sizes, weights, strict=True):
             require_finite(output, f"The compressed layer {layer.index}", walker.dtype)
             errors = (target - output) / gain
-            fit.add(active, errors if scale is None else _through_norm(errors, size, scale), weight)
+            errors = errors if scale is None else _through_norm(errors, size, scale)
+            fit.add(active, errors, weight * _discounts(target))
             release()
         correction = fit.solve()
-        matrix = layer.weight(MLP).to(correction.device) + correction
+        del fit
+        old = layer.weight(MLP).to(correction.device)
+    matrix = rounded(layer, old + correction).to(correction)
     plan.add(layer.index, {}, stored_weights(model, {mlp_output_name(layer): matrix}))
     if scale is not None or not is_exact:
         # The output is not linear in the correction, so the layer runs again.
         with installed(model, plan.for_layer(layer.index)):
             return walker.advance(layer, inputs)
+    correction = (matrix - old).to(walker.dtype)
     for index, active in enumerate(neurons):
-        change = fast_linear(active.to(correction.device), correction.to(active.dtype))
+        change = fast_linear(active.to(correction.device), correction)
         corrected = stored(model, outputs[index].to(change.device) + (change if gain == 1 else gain * change.float()))
         outputs[index] = walker.in_place_of(outputs[index], corrected)
     return outputs
 
 
-def compensate_errors(
-    model: Model, plan: Plan, sequences: Tensor, weights: dict[int, Tensor], compute: Compute
-) -> None:
-    """Add corrected MLP output matrices to `plan`, for the layers that have token weights [sequences, tokens]."""
+@torch.no_grad()
+def compensated(
+    model: Model,
+    plan: Plan,
+    sequences: Tensor,
+    weights: dict[int, Tensor],
+    compute: Compute,
+    rounded: Rounding = lambda _, matrix: matrix,
+) -> Plan:
+    """`plan` with corrected MLP output matrices, in the layers that have token weights [sequences, tokens]."""
+    plan = replace(plan, settings=dict(plan.settings), weights={i: dict(own) for i, own in plan.weights.items()})
     length = compensation_length(model, *sequences.shape)
-    walker, sequences = LayerWalker(model, length, pick_dtype(model, compute)), sequences[:, :length]
-    original = drifted = walker.first_inputs(own(batches(sequences, model, compute)))
+    walker = LayerWalker(model, length, pick_dtype(model, compute))
+    tokens = own(batches(sequences[:, :length], model, compute))
+    original = walker.first_inputs(tokens)
+    with installed(model, Plan(parameters=plan.parameters)):
+        drifted = walker.first_inputs(tokens)
     for layer in track(layers_of(model)[: max(weights) + 1], "Compensating errors"):
         original = walker.advance(layer, original)
         if layer.index in weights:
             by_batch = list(own(batches(weights[layer.index][:, :length], model, compute)))
-            drifted = _correct_layer(walker, layer, plan, drifted, original, by_batch)
+            drifted = _correct_layer(walker, layer, plan, drifted, original, by_batch, rounded)
         else:
             with installed(model, plan.for_layer(layer.index)):
                 drifted = walker.advance(layer, drifted)
+    return plan
+
+
+def compensated_if_closer(
+    model: Model, plan: Plan, sequences: Tensor, weights: dict[int, Tensor], compute: Compute
+) -> Plan:
+    """As `compensated`, unless that has a higher divergence than `plan` on a few of the sequences.
+
+    They stay in the fit. The plan's own errors cancel over all sequences, so a fit to the rest would move against them.
+    """
+    corrected, few = compensated(model, plan, sequences, weights, compute), sequences[:: -(-len(sequences) // CHECKED)]
+    original = predict(model, few[:, :_ENOUGH_LENGTH], compute, phase="Recording the original")
+
+    def divergence(either: Plan) -> float:
+        with installed(model, either):
+            return mean_divergence(model, original, compute)
+
+    return min(plan, corrected, key=divergence)

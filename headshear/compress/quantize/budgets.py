@@ -11,7 +11,7 @@ from headshear.compress.kv_windows.by_head import HeadChoices
 from headshear.compress.quantize.result import QuantizedModel
 from headshear.compress.quantize.stage import Quantizing
 from headshear.compress.quantize.storage import Storage, Types
-from headshear.execution.logits import Predictions, predict, score
+from headshear.execution.logits import Predictions, mean_divergence, predict
 from headshear.models import Model, Plan, attention_layers, installed
 from headshear.system import Compute, InputError, log, shown_size
 
@@ -24,8 +24,7 @@ _AIM = 0.97
 def _divergence(model: Model, plan: Plan, originals: Sequence[Predictions], compute: Compute) -> float:
     """On whichever of the texts loses most."""
     with installed(model, plan):
-        found = [score(predict(model, own.windows, compute, phase="Checking"), own)[1] for own in originals]
-    return max(float(own.mean()) for own in found if own is not None)
+        return max(mean_divergence(model, own, compute) for own in originals)
 
 
 def _held_out(stage: Quantizing) -> Tensor:

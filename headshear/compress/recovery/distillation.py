@@ -17,7 +17,7 @@ from headshear.compress.recovery.optimizer import KroneckerDescent, state_bytes
 from headshear.compress.recovery.teacher import Teacher, divergence_and_gradient
 from headshear.compress.recovery.training import Projection, Student, projections, training
 from headshear.execution.attention_calls import recording_attention
-from headshear.execution.logits import OutputLayer, predict, require_finite, score
+from headshear.execution.logits import OutputLayer, mean_divergence, require_finite
 from headshear.execution.precision import cast, pick_dtype
 from headshear.execution.walker import final_hidden
 from headshear.execution.workload import Needs, Workload
@@ -76,9 +76,7 @@ class Recover(Options):
 
 def _held_out_divergence(model: Model, teacher: Teacher, compute: Compute) -> float:
     with shown_by(None):
-        divergences = score(predict(model, teacher.held_out.windows, compute), teacher.held_out)[1]
-    assert divergences is not None
-    return divergences.mean().item()
+        return mean_divergence(model, teacher.held_out, compute)
 
 
 class _Run:
