@@ -12,7 +12,6 @@ from headshear.calibration.options import Calibration
 from headshear.compress.quantize.block_types import BlockType
 from headshear.compress.quantize.budgets import best_in_memory, memory_of, smallest_within
 from headshear.compress.quantize.container import Container
-from headshear.compress.quantize.finishing import MOST_BITS
 from headshear.compress.quantize.needs import quantizing_needs
 from headshear.compress.quantize.pruning import Pruning
 from headshear.compress.quantize.result import QuantizedModel
@@ -89,7 +88,7 @@ class Quantize(Stage):
     Or the smallest whose KL divergence on held-out text is within `max_kl`. Several sizes or bits give a file each.
     `types` restricts the block types, and a single one needs no budget.
     With `narrow`, MLPs may lose neurons where that costs less than fewer bits.
-    With `finish`, row scales and norms are distilled from the original if the file has under 3.4 bits a weight.
+    With `finish`, errors are compensated below 4 bits a weight, and scales and norms are distilled below 3.4.
     It ends a recipe's edits, and the recipe's `format` says what is written.
     """
 
@@ -143,7 +142,7 @@ class Quantize(Stage):
 
     def needs(self, load: Workload, calibration: Calibration) -> Needs:
         types = len(self.types or ()) or (15 if load.size.hidden % 256 == 0 else 5)
-        finished = sum(8 * size / load.total < MOST_BITS for size in self.rough_bytes(load.total)) * self.finish
+        finished = [8 * size / load.total for size in self.rough_bytes(load.total) if self.finish]
         needs = quantizing_needs(load, calibration, types, _TRIES if self.max_kl else self.files, finished)
         return replace(needs, is_bounded=not (self.narrow or self.max_kl))
 

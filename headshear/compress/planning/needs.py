@@ -13,8 +13,16 @@ from headshear.models import MLP
 from headshear.system import Step, Work
 
 
+def compensating(load: Workload, sequences: int, length: int) -> tuple[Work, int]:
+    """The work of error compensation and its check, and the bytes of states that wait between layers."""
+    length, hidden = compensation_length(load.model, sequences, length), load.size.hidden
+    sums = Work(sequences * length * load.neurons * (1.2 * load.neurons + 4 * hidden), doubles=load.neurons**3)
+    passes = load.forward(2 * sequences + 3 * CHECKED, length) + load.output(4 * CHECKED * length)
+    return passes + sums * len(load.layers), sequences * length * (16 * hidden + load.dtype.itemsize * load.neurons)
+
+
 def cutting_needs(load: Workload, options: Calibration, parts: Sequence[str], method: str, removed: int) -> Needs:
-    shapes, hidden, is_fisher = shapes_of(load, parts), load.size.hidden, method == "fisher"
+    shapes, is_fisher = shapes_of(load, parts), method == "fisher"
     prunes = bool(shapes_of(load, [MLP] * (MLP in parts)))
     needs = Needs() if method == "svd" else hessian_needs(load, options, shapes, widened=prunes and is_fisher)
     kept = max(0, sum(load.parts[part] for part in parts) - removed) * load.model.dtype.itemsize
@@ -27,16 +35,10 @@ def cutting_needs(load: Workload, options: Calibration, parts: Sequence[str], me
         length = min(needs.length, 256)
         memory["spot checks"] = load.one_layer(torch.float32) + 16 * length * load.size.vocabulary
         work[Step.CHECKING] = (load.forward(1, length) + load.output(length)).in_float32() * (len(load.layers) + 2)
-    work[Step.SOLVING], compensating = algebra * 0.15, 0
+    work[Step.SOLVING], states = algebra * 0.15, 0
     if is_fisher and prunes:
-        length = compensation_length(load.model, needs.sequences, needs.length)
-        compensating = needs.sequences * length * (16 * hidden + load.dtype.itemsize * load.neurons)
-        sums = Work(
-            needs.sequences * length * load.neurons * (1.2 * load.neurons + 4 * hidden), doubles=load.neurons**3
-        )
-        passes = load.forward(2 * needs.sequences + 3 * CHECKED, length) + load.output(4 * CHECKED * length)
-        work[Step.COMPENSATING] = passes + sums * len(load.layers)
-    waiting = needs.waiting + 8 * sum(load.parts[part] for part in parts if part != MLP) + kept + compensating
+        work[Step.COMPENSATING], states = compensating(load, needs.sequences, needs.length)
+    waiting = needs.waiting + 8 * sum(load.parts[part] for part in parts if part != MLP) + kept + states
     return replace(
         needs,
         memory=memory,

@@ -1,8 +1,9 @@
-"""Distilling one factor for each row and each channel of a norm, which a file holds in the scales that it has anyway.
+"""The last pass over a coarsely rounded model, whose errors add up from layer to layer in ways that no Hessian sees.
 
-Coarse rounding shrinks and stretches outputs in ways that add up from layer to layer, and that no Hessian sees.
+It distils one factor for each row and each channel of a norm, which a file holds in the scales that it has anyway.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,10 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from headshear.calibration.passes import CalibrationPass
-from headshear.calibration.sequences import Sequences, held_mask
+from headshear.calibration.sequences import held_mask
+from headshear.compress.quantize.compensation import with_compensation
+from headshear.compress.quantize.quantizer import Quantizer
 from headshear.compress.quantize.result import QuantizedModel
+from headshear.compress.quantize.storage import Types
 from headshear.compress.recovery.teacher import divergence_and_gradient
-from headshear.execution.logits import OutputLayer, Predictions, predict, score
+from headshear.execution.logits import OutputLayer, Predictions, mean_divergence, predict
 from headshear.models import Model, installed, layers_of
 from headshear.models.anatomy import final_norm
 from headshear.models.wiring import is_norm, norm_offset
@@ -23,9 +27,9 @@ from headshear.system import Compute, Step, begin_step, shown_by, track
 from headshear.system.disk_cache.entries import cached
 from headshear.system.processes import summed
 
-_VERSION = 2
-# With more bits a weight than this, it gains too little for its time.
-MOST_BITS = 3.4
+_VERSION = 3
+# From these bits a weight up, the whole pass gains too little for its time, and so do the factors.
+MOST_BITS, MOST_DISTILLED_BITS = 4.0, 3.4
 STEPS, LENGTH = 32, 512
 _RATE = 0.003
 # The gradient of a mean over a sequence's tokens would underflow in float16. Adam is blind to the scale.
@@ -110,33 +114,39 @@ def _with_factors(quantized: QuantizedModel, modules: dict[str, Any], factors: d
     return replace(quantized, matrices=matrices, rescaled=rescaled)
 
 
-def finished(quantized: QuantizedModel, sequences: Sequences, key: dict[str, Any]) -> QuantizedModel:
-    """With the factors, if they bring it closer to the original on held-out text. `key` stands for its rounding."""
-    model, compute, held = quantized.model, sequences.compute, held_mask(*sequences.tokens.shape)
-    if not held.any():
+def finished(quantized: QuantizedModel, quantizer: Quantizer, types: Types) -> QuantizedModel:
+    """With errors compensated, and then with the factors. Each is kept only if it pays on held-out text."""
+    model, sequences = quantized.model, quantizer.sequences
+    if not (held := held_mask(*sequences.tokens.shape)).any():
         return quantized
-    modules, tokens = _modules(quantized), sequences.tokens[:, :LENGTH]
-
-    def divergence(reference: Predictions) -> Tensor:
-        divergences = score(predict(model, reference.windows, compute, phase="Checking"), reference)[1]
-        assert divergences is not None
-        return divergences.mean()
+    key = quantizer.key | {name: repr(kind) for name, kind in types.items()} | {"finishing": _VERSION}
+    modules, tokens, compute = _modules(quantized), sequences.tokens[:, :LENGTH], sequences.compute
+    starts, distils = (quantized, with_compensation(quantized, quantizer, key)), quantized.bits < MOST_DISTILLED_BITS
+    if starts[1] is quantized and not distils:
+        return quantized
 
     def measure() -> dict[str, Tensor]:
         begin_step(Step.FINISHING)
-        order = torch.randperm(int((~held).sum()), generator=torch.Generator().manual_seed(compute.seed))
-        training, unseen = (
-            predict(model, part, compute, phase="Recording the original")
-            for part in (tokens[~held][order[:STEPS]], tokens[held])
-        )
-        with installed(model, quantized.expanded()):
-            before, factors = divergence(unseen), _trained(model, modules, training, compute)
-        # Judged as it will be saved, with its scales and norms rounded.
-        with installed(model, _with_factors(quantized, modules, factors).expanded()):
-            return factors | {"": torch.stack([before, divergence(unseen)])}
+        unseen = predict(model, tokens[held], compute, phase="Recording the original")
 
-    factors = cached("roundings", key | {"finishing": _VERSION}, measure)
-    before, after = factors.pop("").tolist()
-    findings = {"held_out_kl_before_finishing": before, "held_out_kl": min(before, after)}
-    result = _with_factors(quantized, modules, factors) if after < before else quantized
+        def divergence(candidate: QuantizedModel) -> float:
+            """Judged as it will be saved, with its scales and norms rounded."""
+            with installed(model, candidate.expanded()):
+                return mean_divergence(model, unseen, compute)
+
+        plain, factors, scaled = divergence(quantized), {}, math.inf
+        corrected = plain if starts[1] is quantized else divergence(starts[1])
+        if distils:
+            order = torch.randperm(int((~held).sum()), generator=torch.Generator().manual_seed(compute.seed))
+            teacher = predict(model, tokens[~held][order[:STEPS]], compute, phase="Recording the original")
+            with installed(model, (start := starts[corrected < plain]).expanded()):
+                factors = _trained(model, modules, teacher, compute)
+            scaled = divergence(_with_factors(start, modules, factors))
+        return factors | {"": torch.tensor([plain, corrected, scaled], dtype=torch.float64)}
+
+    factors = cached("roundings", key, measure)
+    plain, corrected, scaled = factors.pop("").tolist()
+    start = starts[corrected < plain]
+    result = _with_factors(start, modules, factors) if scaled < min(plain, corrected) else start
+    findings = {"held_out_kl_before_finishing": plain, "held_out_kl": min(plain, corrected, scaled)}
     return replace(result, findings=quantized.findings | findings)

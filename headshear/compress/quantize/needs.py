@@ -7,12 +7,13 @@ from headshear.calibration.held_out import GRADIENT_STRIDE
 from headshear.calibration.needs import backward_work, hessian_needs, shapes_of
 from headshear.calibration.options import Calibration
 from headshear.calibration.sequences import held_count
+from headshear.compress.planning.needs import compensating
 from headshear.compress.quantize import finishing
 from headshear.compress.quantize.batches import TRIES, rows_at_once
 from headshear.compress.quantize.quantizer import FEWEST_SAMPLED
 from headshear.compress.quantize.shrinkage import SHRINKAGES, TRIED_COLUMNS
 from headshear.execution.workload import Needs, Workload
-from headshear.models import PARTS
+from headshear.models import MLP, PARTS
 from headshear.models.description import chosen_experts
 from headshear.models.experts import Experts, all_experts
 from headshear.system import Step, Work
@@ -21,7 +22,7 @@ from headshear.system import Step, Work
 _ROUNDED_BYTES = 1.15
 
 
-def _finishing_work(load: Workload, count: int, length: int) -> Work:
+def _distilling_work(load: Workload, count: int, length: int) -> Work:
     held, length = held_count(count, length), min(length, finishing.LENGTH)
     steps = min(finishing.STEPS, count - held)
     training = backward_work(load, steps, length, load.walks) + load.output(2 * steps * length)
@@ -44,8 +45,8 @@ def _experts_work(load: Workload, experts: Experts, tokens: int, held: int) -> W
     return each * experts.count
 
 
-def quantizing_needs(load: Workload, calibration: Calibration, types: int, files: int, finished: int) -> Needs:
-    """`types` is how many a matrix may be offered. Of the `files` that are made, some are `finished`."""
+def quantizing_needs(load: Workload, calibration: Calibration, types: int, files: int, bits: list[float]) -> Needs:
+    """`types` is how many a matrix may be offered. `bits` are about those of the `files` that may be finished."""
     hidden, layers, shapes = load.size.hidden, len(load.layers), shapes_of(load, PARTS)
     needs, experts = hessian_needs(load, calibration, shapes, widened=True), all_experts(load.model)
     routed = 6 * hidden * needs.length * needs.sequences * len(experts)
@@ -64,18 +65,25 @@ def quantizing_needs(load: Workload, calibration: Calibration, types: int, files
     }
     expanded = load.total * load.model.dtype.itemsize
     memory = {"installing": load.model.dtype.itemsize * load.parts["other"] * (load.streamed and not load.on_host)}
+    finished, distilled = (
+        sum(own < most for own in bits) for most in (finishing.MOST_BITS, finishing.MOST_DISTILLED_BITS)
+    )
+    refitting, states = Work(), 0
+    if finished and (dense := sum(layer.has(MLP) for layer in load.layers)):
+        refitting, states = compensating(load, needs.sequences, needs.length)
+        refitting += (Work(singles=load.neurons**3) + shrinking * 0.4 + trying * (hidden * load.neurons)) * dense
     if finished:
-        work[Step.FINISHING] = _finishing_work(load, needs.sequences, needs.length) * finished
+        work[Step.FINISHING] = refitting * finished + _distilling_work(load, needs.sequences, needs.length) * distilled
         # The original stays beside the rounded copy.
         passing = needs.memory["calibrating"] if load.walks else load.saved(finishing.LENGTH, finishing.LENGTH) * layers
-        memory["finishing"] = expanded * (not load.streamed) + passing
+        memory["finishing"] = expanded * (not load.streamed) + passing * bool(distilled)
     return replace(
         needs,
         memory=needs.memory | memory,
         solving=4
         * (8 * widest**2 + 4 * widest * held + 5 * min(load.layer, hidden * rows_at_once(hidden, load.device))),
         on_host=max(needs.on_host, 10 * load.table),
-        waiting=needs.waiting + expanded * load.is_large + kept * (not load.is_large),
+        waiting=needs.waiting + expanded * load.is_large + kept * (not load.is_large) + states,
         cached=needs.cached + int(_ROUNDED_BYTES * load.total * files) + routed + kept,
         work=needs.work | work,
     )

@@ -86,6 +86,7 @@ class Quantizer:
     def __init__(self, model: Model, sequences: Sequences, storage: Storage) -> None:
         self.model, self.sequences, self.storage, self._parts = model, sequences, storage, storage.parts(model)
         self.key = sequences.key(model) | {"rounding": _VERSION} | storage.container.key()
+        self.matrices = [matrix for part in self._parts for matrix in _matrices(part)]
         self._device = solver_device(model.device)
         offers = [
             {m.name: [repr(kind) for kind in storage.types_for(m)] for m in _matrices(part)} for part in self._parts
@@ -244,8 +245,7 @@ class Quantizer:
         """Of one weight, if each bit less makes it four times as large, at no bits."""
         return statistics.median(
             self.error(matrix, kind) * 4**kind.bits / weights_in([matrix])
-            for part in self._parts
-            for matrix in _matrices(part)
+            for matrix in self.matrices
             for kind in self.storage.types_for(matrix)
         )
 
@@ -259,8 +259,7 @@ class Quantizer:
         return self.error(matrix, kind) * (_IN_ATTENTION if matrix.in_attention else 1)
 
     def predicted_kl(self, types: Types) -> float:
-        measured = (matrix for part in self._parts for matrix in _matrices(part) if matrix.name in types)
-        return sum(self.error(matrix, types[matrix.name]) for matrix in measured) / 2
+        return sum(self.error(matrix, types[matrix.name]) for matrix in self.matrices if matrix.name in types) / 2
 
     def rounded(self, types: Types) -> dict[str, QuantizedMatrix]:
         """The matrices of these names in these types."""
@@ -272,6 +271,16 @@ class Quantizer:
             for part, own in zip(found, paths, strict=True)
             for name in own
         }
+
+    def rounded_in_place_of(self, matrix: Matrix, rows: Tensor, kind: BlockType, hessians: Hessians) -> QuantizedMatrix:
+        """Other `rows` for a dense matrix, which are under its scales already."""
+        [(_, measured)] = self._sites([matrix], hessians)
+        weighting = measured.row_weights(matrix.outputs), self._columns(matrix, measured, True)
+        batch = self._batch(
+            matrix.name, self.estimates.scalings[matrix.name], *weighting, measured.rows(matrix.outputs)
+        )
+        del measured, weighting
+        return replace(batch, weights=[rows.to(self.model.device).__getitem__]).rounded(kind)
 
     def unrounded(self, name: str) -> Tensor:
         """The rows of a matrix that keeps its bits, under the same scales as the rest."""

@@ -76,4 +76,4 @@ class Quantizing:
         quantized = QuantizedModel(model, quantizer.rounded(types), rescaled, file_bytes, findings, container, extras)
         if not (self.finish and findings["bits_per_weight"] < finishing.MOST_BITS):
             return quantized
-        return finishing.finished(quantized, self.sequences, quantizer.key | {n: repr(k) for n, k in types.items()})
+        return finishing.finished(quantized, quantizer, types)

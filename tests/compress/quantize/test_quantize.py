@@ -12,11 +12,12 @@ import headshear as hs
 from headshear.calibration import collecting as statistics
 from headshear.calibration.calibrator import Calibrator
 from headshear.calibration.passes import CalibrationPass
+from headshear.compress.pruning.compensation import RidgeFit
 from headshear.compress.quantize import finishing
 from headshear.compress.quantize.batches import Batch
 from headshear.formats.gguf.lattices import LATTICE_TYPES
 from headshear.formats.gguf.reading import read_model, tensor_types
-from headshear.models.anatomy import layer_settings
+from headshear.models.anatomy import layer_settings, layers_of
 from headshear.recipes.applying import history_of
 from headshear.system.options import Compute
 
@@ -193,7 +194,21 @@ def test_finishing_lowers_the_divergence_and_is_in_the_file(tmp_path):
     assert_close(logits(read_model(saved(model, tmp_path), "cpu")), logits(model), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "olmo2"])
+def test_compensation_alone_lowers_the_divergence_by_rounding_mlp_outputs_anew(family, cache, monkeypatch):
+    monkeypatch.setattr(finishing, "_RATE", 0.0)
+    monkeypatch.setattr(finishing, "MOST_BITS", 5)
+    monkeypatch.setattr(finishing, "_VERSION", "no factors")
+    options = {"calibration": CALIBRATION.model_copy(update={"samples": 128}), "format": "compressed-tensors"}
+    plain, model = (apply(gguf_model(family), hs.Quantize(types="W4G32", finish=on), **options) for on in (False, True))
+    before = plain.state_dict()
+    changed = [name for name, values in model.state_dict().items() if not values.equal(before[name])]
+    assert [model.get_parameter(name) for name in changed] == [layer.mlp_output.weight for layer in layers_of(model)]
+    assert divergence(gguf_model(family), model) < divergence(gguf_model(family), plain)
+
+
 def test_finishing_that_does_not_pay_is_dropped(cache, monkeypatch):
+    monkeypatch.setattr(RidgeFit, "solve", lambda fit: torch.ones_like(fit.cross.T))
     monkeypatch.setattr(finishing, "_RATE", 3.0)
     monkeypatch.setattr(finishing, "_VERSION", "too fast")
     plain, model = (apply(wide_model(), hs.Quantize(types="Q2_K", finish=on)) for on in (False, True))
