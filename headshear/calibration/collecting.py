@@ -68,6 +68,7 @@ class _SiteHessians:
             self.gradients = (
                 _Squares(outputs, device) if part == NEURONS else Gram(outputs, device, gram_dtype(dtype, is_shrunk))
             )
+        self.step = _CPU_TOKENS if part == NEURONS and device.type == "cpu" else length
         self.held = HeldTokens(layer.model, part != NEURONS) if held is not None and held.any() else None
 
     def add(self, inputs: dict[nn.Module, Tensor], gradients: dict[nn.Module, Tensor], held: Tensor) -> None:
@@ -91,8 +92,7 @@ class _SiteHessians:
             values, weights, scales, *parts = (each[~held] for each in (values, weights, scales, *parts))
         if len(values):
             self.inputs.add(values, weights)
-            step = _CPU_TOKENS if isinstance(self.gradients, _Squares) and values.is_cpu else self.length
-            for some in zip(*(each.split(step, 1) for each in (scales, *parts)), strict=True):
+            for some in zip(*(each.split(self.step, 1) for each in (scales, *parts)), strict=True):
                 self.gradients.add(_side_by_side(*some).flatten(0, 1))
 
     def tensors(self, count: int) -> dict[str, Tensor]:

@@ -85,8 +85,10 @@ def tiled_attention(
     """
     batch, heads, _, dim = query.shape
     query = (query * scale).bfloat16()
-    # Laid out once as the products read them, or every tile would transpose its keys and their gradient.
-    key, value = key.bfloat16().contiguous().mT.contiguous(), value.bfloat16().contiguous()
+    key, value = key.bfloat16().contiguous().mT, value.bfloat16().contiguous()
+    if query.shape[2] > _QUERY_TILE:
+        # Laid out once as the products read them, or every tile would transpose its keys and their gradient.
+        key = key.contiguous()
     hidden = torch.finfo(torch.bfloat16).min
     future = torch.full((_QUERY_TILE, _QUERY_TILE), hidden, dtype=torch.bfloat16).triu_(1) if causal else None
     outputs = []

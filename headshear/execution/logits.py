@@ -12,7 +12,7 @@ from headshear.execution.walker import LayerWalker, check_walk
 from headshear.models import Model, layers_of
 from headshear.models.describing.profiles import failure
 from headshear.system import Compute, RunError, track
-from headshear.system.devices import dtype_name
+from headshear.system.devices import dtype_name, is_finite
 from headshear.system.disk_cache.mapped import is_large, is_streamed, spilled
 from headshear.system.processes import gathered, own, shared_map
 
@@ -28,11 +28,6 @@ class Predictions:
     # [windows, targets, hidden]: the states that predict each window's last `targets` tokens.
     hidden: Tensor
     head: OutputLayer
-
-
-def is_finite(values: Tensor) -> bool:
-    """By the least and the greatest, which is 50 times as fast as testing each."""
-    return not values.numel() or bool(torch.stack(values.detach().aminmax()).isfinite().all())
 
 
 def require_finite(values: Tensor, what: str, dtype: torch.dtype) -> None:

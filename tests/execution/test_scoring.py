@@ -15,8 +15,8 @@ from headshear.calibration.decoding import sample_sequences, samples_at_once
 from headshear.execution import cpu_kernels
 from headshear.execution import logits as scoring
 from headshear.execution.cpu_kernels import CpuKernels, fast_linear, tiled_attention
-from headshear.execution.logits import is_finite
 from headshear.models.changes.skeletons import skeleton
+from headshear.system.devices import is_finite
 from headshear.system.options import Compute
 
 from support import FAMILIES, logits, prose, tiny_model, tiny_tokenizer, tokens

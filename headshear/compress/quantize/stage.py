@@ -10,10 +10,10 @@ from headshear.compress.quantize.matrices import EXTRA
 from headshear.compress.quantize.quantizer import Quantizer
 from headshear.compress.quantize.result import QuantizedModel
 from headshear.compress.quantize.storage import Storage, Types, weights_in
-from headshear.execution.logits import is_finite
 from headshear.models import Model
 from headshear.models.experts import as_parameter
 from headshear.system import InputError, RunError, warn
+from headshear.system.devices import is_finite
 from headshear.system.disk_cache.mapped import release, stored
 
 
@@ -68,7 +68,7 @@ class Quantizing:
         rescaled = {name: values.to(model.dtype) for name, values in quantizer.estimates.vectors.items()}
         for name in (own.name for own in self.matrices if own.name not in types and own.site != EXTRA):
             rescaled[name] = stored(model, as_parameter(model, name, quantizer.unrounded(name)).to(model.dtype))
-        for name in (name for name, values in rescaled.items() if not values.isfinite().all()):
+        for name in (name for name, values in rescaled.items() if not is_finite(values)):
             raise RunError(f"The new {name} is not finite in {model.dtype}. Use more calibration text.")
         given, file_bytes = container.extras.items(), container.file_bytes(model, types)
         extras = {name: plainly_rounded(values, types[name], model.device) for name, values in given if name in types}

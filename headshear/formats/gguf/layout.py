@@ -16,13 +16,14 @@ from headshear.formats.gguf import files
 from headshear.formats.gguf.files import Entry, Fields, GgufFile, typed
 from headshear.models import Model, Tokenizer
 from headshear.system import InputError
+from headshear.system.devices import is_finite
 
 Kinds = Mapping[str, BlockType]
 
 
 def finite(values: Tensor, dtype: torch.dtype, name: str) -> np.ndarray:
     """The bytes of a tensor that is not rounded."""
-    if not (values := values.detach().to("cpu", dtype)).isfinite().all():
+    if not is_finite(values := values.detach().to("cpu", dtype)):
         raise InputError(f"{name} is not finite in {dtype}. Use another format.", "format")
     return values.contiguous().view(torch.uint8).numpy()
 

@@ -22,6 +22,7 @@ from headshear.runtime.attention import IMPLEMENTATION, needs_own_attention
 from headshear.runtime.families import stock_class, stock_config, stock_type
 from headshear.runtime.modeling_headshear import FORMAT_VERSION, config_class, model_class
 from headshear.system import InputError, RunError, suggest
+from headshear.system.devices import is_finite
 from headshear.system.disk_cache.mapped import is_mapped, is_streamed, spill_weights, spilled
 
 
@@ -69,7 +70,7 @@ def _assign(layer: nn.Module, name: str, values: Tensor, device: torch.device) -
     # A streamed layer takes a spilled tensor as it is. Nothing writes into either.
     shares = is_streamed(layer) and is_mapped(values)
     new = values.detach().to(device, like.dtype, copy=not shares, memory_format=torch.contiguous_format)
-    if not new.isfinite().all():
+    if not is_finite(new):
         raise RunError(f"The new {name} is not finite in {like.dtype}. Use a milder edit, or more calibration text.")
     setattr(owner, attribute, nn.Parameter(new, like.requires_grad))
 
