@@ -103,6 +103,16 @@ def test_quantising_shares_its_layers_and_tables(tmp_path):
     assert next((tmp_path / "two").glob("*.gguf")).stat().st_size == one["savings"]["bytes"]["after"]
 
 
+def test_streamed_processes_finish_a_coarse_file_as_one_does(tmp_path):
+    model = save_gguf_model(tmp_path / "model", hidden_size=256, head_dim=64, intermediate_size=256)
+    text = ("--calibration", "pydoc", "--samples", 128, "--seq-len", 48, "--batch-size", 16, "--device", "cpu")
+    arguments = ("compress", model, "--bits", 3.45, "--types", "Q3_K", "--no-eval", *text)
+    [one] = cli_json(*arguments, "-o", tmp_path / "one")["findings"]
+    [two] = on_two_processes(tmp_path / "shared", *arguments, "--stream", "-o", tmp_path / "two")[0]["findings"]
+    assert two["held_out_kl"] < two["held_out_kl_before_finishing"]
+    assert two["held_out_kl"] == pytest.approx(one["held_out_kl"], rel=0.1)
+
+
 def test_a_command_that_cannot_share_its_work_refuses_several_processes(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "this command needs one" in cli("inspect", tiny, "-o", tmp_path / "out", status=2).stderr

@@ -11,10 +11,12 @@ from transformers import AutoModelForCausalLM
 import headshear as hs
 from headshear.calibration.collecting import measure_hessians
 from headshear.calibration.experts import expert_hessians
-from headshear.compress.quantize import quantizer
+from headshear.compress.quantize import finishing, quantizer
+from headshear.compress.quantize.compensation import with_compensation
 from headshear.formats.compressed_tensors.format import CompressedTensors
 from headshear.formats.gguf.reading import read_model
 from headshear.formats.registry import find_files
+from headshear.models import MLP, installed, layers_of
 from headshear.models.experts import all_experts, as_parameter, as_rows
 from headshear.recipes.applying import history_of
 from headshear.runtime.families import stock_class
@@ -78,6 +80,26 @@ def test_every_type_is_rounded_and_loads_in_transformers(family, tmp_path):
     )
     for loaded in (theirs, CompressedTensors.read_model(find_files(tmp_path / "out")[1], "cpu")):
         assert_close(logits(loaded), logits(model), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:No allowed block type fits", "ignore:Calibration sent no token")
+@pytest.mark.parametrize("family", TYPES)
+def test_compensation_keeps_every_type_near_its_original(family, monkeypatch):
+    """Finishing would drop a result that has lost a scale or a gain, and so hide the mistake."""
+    original, results = tiny_model(family, **WIDE | OVERRIDES.get(family, {})), []
+
+    def both(quantized, quantizer, _):
+        for either in (quantized, with_compensation(quantized, quantizer, quantizer.key)):
+            with installed(either.model, either.expanded()):
+                results.append(divergences(original, either.model).median())
+        return quantized
+
+    monkeypatch.setattr(finishing, "MOST_BITS", 32)
+    monkeypatch.setattr(finishing, "finished", both)
+    options = {"format": "compressed-tensors"} | ({"custom_code": True} if family in STACKED else {})
+    apply(copy.deepcopy(original), hs.Quantize(types="W8G32"), **options)
+    assert (results[1] != results[0]) == any(layer.has(MLP) for layer in layers_of(original))
+    assert results[1] < 1.5 * results[0]
 
 
 def test_stacked_experts_need_custom_code():
