@@ -74,7 +74,7 @@ def _discounts(states: Tensor) -> Tensor:
     An attention sink's state can be a thousand times the others', and its error with it. Later layers read it through
     a norm, so that error does little harm, but a fit would bend every neuron to make up for it.
     """
-    sizes = torch.linalg.vector_norm(states, dim=-1, dtype=torch.float32).cpu().clamp_min(1e-20)
+    sizes = torch.linalg.vector_norm(states, dim=-1, dtype=torch.float32).clamp_min(1e-20)
     return (_LARGE_STATE * sizes.median(1, keepdim=True).values / sizes).clamp_(max=1).square_()
 
 
@@ -136,7 +136,7 @@ def _correct_layer(
             require_finite(output, f"The compressed layer {layer.index}", walker.dtype)
             errors = (target - output) / gain
             errors = errors if scale is None else _through_norm(errors, size, scale)
-            fit.add(active, errors, weight * _discounts(target))
+            fit.add(active, errors, weight * _discounts(target).to(weight.device))
             release()
         correction = fit.solve()
         del fit
